@@ -1,0 +1,1 @@
+"""Running workflows against their record. docs/architecture.md is the map."""

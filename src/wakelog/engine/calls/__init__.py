@@ -1,0 +1,1 @@
+"""The calls that a workflow can make, one kind to a module."""

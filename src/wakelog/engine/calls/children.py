@@ -1,0 +1,273 @@
+"""`child`: a workflow run as a run of its own, on behalf of one call of its parent."""
+
+import asyncio
+import contextvars
+import dataclasses
+from collections.abc import Coroutine, Mapping
+from datetime import timedelta
+from functools import partial
+from hashlib import sha256
+from typing import Any, TypeVar
+
+from wakelog.engine import operations
+from wakelog.engine.ending import Ending, capture_failure
+from wakelog.engine.execution import Execution
+from wakelog.engine.opening import Intent, open_run
+from wakelog.engine.plan import rehearse
+from wakelog.engine.record import ownership
+from wakelog.engine.record.log import RunLog
+from wakelog.engine.waits import Wait
+from wakelog.engine.workflow import reuse
+from wakelog.engine.workflow.definition import Workflow, check_workflow
+from wakelog.engine.workflow.guard import unguarded
+from wakelog.engine.workflow.replay import Replay, ask, current_replay
+from wakelog.engine.workflow.request import Request
+from wakelog.model import clock
+from wakelog.model import events as ev
+from wakelog.model.budget import Spent
+from wakelog.model.errors import Busy, StepError, UnreadableValue, UsageError, summarize
+from wakelog.model.history import CallRecord
+from wakelog.model.values import Captured, capture, capture_fields, rebuild
+
+T = TypeVar("T")
+
+MAX_DEPTH = 50
+
+
+def child_id(parent_id: str, workflow: str, arguments: str, occurrence: int) -> str:
+    return sha256(f"{parent_id}\0{workflow}\0{arguments}\0{occurrence}".encode()).hexdigest()[:16]
+
+
+class _Child(Request):
+    kind = "child"
+
+    _id = ""
+    _since: int | None = None
+    _execution: Execution | None = None
+    _entered = False
+    # Of the child's spending, what the parent's tally and the parent's journal hold.
+    _counted = _reported = Spent()
+
+    def __init__(self, workflow: Workflow[..., Any], arguments: Captured) -> None:
+        super().__init__(workflow.name, arguments)
+        self._workflow = workflow
+        self._context = contextvars.copy_context()
+
+    def _intent(self, replay: Replay, **changes: Any) -> Intent:
+        return dataclasses.replace(
+            replay.intent,
+            arguments=rebuild(self.arguments.tree, replay.classes, self, "arguments"),
+            at=None,
+            budget=None,
+            until="idle",
+            parent=replay.log.run_id,
+            depth=replay.intent.depth + 1,
+            **{"since": self._since, "revive": True, **changes},
+        )
+
+    def _rehearse(self, replay: Replay, start: ev.CallStarted, *, handled: bool) -> Replay | None:
+        log = RunLog.load(replay.log.storage, start.child or "", missing_ok=True)
+        if not log.exists:
+            return None
+        if handled:  # the parent has dealt with the child's failure, so that is not tried again
+            log.history.fatal = ()
+        result = rehearse(log, self._workflow, self._intent(replay, since=start.since))
+        return None if isinstance(result, str) else result
+
+    def recheck(self, replay: Replay, record: CallRecord) -> bool:
+        """An edit inside the child is an edit of this call."""
+        assert record.outcome
+        if replay.intent.on_edit == "keep" or isinstance(record.outcome, ev.CallResolved):
+            return True
+        row = replay.log.storage.journal.row(record.start.child or "")
+        if row is None or row.status == "cancelled":
+            return True
+        inner = self._rehearse(replay, record.start, handled=True)
+        if inner and inner.finished and _gives_the_same(inner, record, replay):
+            replay.reused += inner.reused
+            return True
+        self.why = f"child run {row.id} has calls to try again"
+        if inner and (inner.difference or inner.finished):
+            why = inner.difference.why if inner.difference else "the outcome changed"
+            reuse.differs(self, ev.Difference(f"in child run {row.id}, {why}", record.start.call))
+        return False
+
+    def look_inside(self, replay: Replay) -> Replay | None:
+        earlier = self._earlier(replay)
+        return self._rehearse(replay, earlier.start, handled=False) if earlier else None
+
+    def _earlier(self, replay: Replay) -> CallRecord | None:
+        """The call whose child this one continues. If there is none, the child starts over."""
+        self._id = child_id(replay.log.run_id, self.name, self.digest, self.occurrence or 0)
+        earlier = self.record or replay.history.child_calls.get(self._id)
+        if earlier and not earlier.superseded and earlier.start.seq > self.branch.mark:
+            return earlier
+        return None
+
+    def launch(self, live: Execution) -> None:
+        earlier = self._earlier(live.replay)
+        self._since = earlier.start.since if earlier else None
+        self._id = (self.record and self.record.start.child) or self._id
+        self._reported = self._counted = live.history.child_spent.get(self._id, Spent())
+        self.wake(live)
+
+    def wake(self, live: Execution) -> None:
+        live.stop_waiting(self)
+        live.slots.acquire(
+            self, self.branch.limits, lambda: live.spawn(self, self._run(live), self._context)
+        )
+
+    async def _run(self, live: Execution) -> None:
+        try:
+            if not (self.withdrawn or live.winding_down):
+                await self._begin(live)
+                await self._execute(live)
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:
+            live.abort(error)
+        finally:
+            live.finished(self)
+
+    async def _begin(self, live: Execution) -> None:
+        """Commit first: a child must never exist, or start over, without its parent knowing."""
+        committed, record = asyncio.Event(), self.record
+        if self.number is None:
+            self._since = self._since or live.ledger.next_number
+            live.ledger.begin(self, committed.set, child=self._id, since=self._since)
+        elif record and not self._entered and (record.last_failure or record.state != "open"):
+            live.ledger.rewind(self, self.ordinal + 1)
+            event = ev.AttemptStarted(call=self.number, attempt=record.attempts + 1, code="")
+            live.ledger.add(event, then=committed.set)
+        else:
+            return
+        await committed.wait()
+
+    def _open(self, live: Execution, log: RunLog) -> Execution | None:
+        history, first, self._entered = log.history, not self._entered, True
+        cancelled_alone = history.cancel is not None and not history.cancel.through_parent
+        tried_before = self.record is not None and self.record.last_failure is not None
+        intent = self._intent(
+            live.replay,
+            explicit=live.intent.explicit and first,
+            retry_failed=live.intent.retry_failed and first,
+            revive=not cancelled_alone
+            or (first and (tried_before or history.since != self._since)),
+            # Under a limit, a waiting child leaves, so that its slot is free.
+            patience=timedelta() if self.branch.limits else live.intent.patience,
+        )
+        live.recorder.check_lease()
+        return open_run(live.runtime, log, self._workflow, intent, live.tally)
+
+    async def _execute(self, live: Execution) -> None:
+        log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
+        try:
+            self._execution = execution = self._open(live, log)
+        except Busy as error:
+            return self._wait(live, Wait(f"{self} waits: {error}"))
+        # What the child spent before a crash, or on its own, counts against the budget too.
+        live.tally.add(*_minus(log.history.spent, self._counted))
+        self._counted = log.history.spent
+        try:
+            if execution:
+                end = await execution.run()
+            else:
+                assert log.history.last_stop
+                end = Ending(log.history.last_stop)
+        finally:
+            self._execution = None
+            self._counted = execution.tally.spent if execution else self._counted
+            self._report_spending(live)
+        return None if self.withdrawn else self._conclude(live, end)
+
+    def _report_spending(self, live: Execution) -> None:
+        assert self.number
+        usd, tokens, calls = more = _minus(self._counted, self._reported)
+        if any(more):
+            self._reported = self._counted
+            event = ev.UsageReported(
+                call=self.number, attempt=1, usd=usd, tokens=tokens, calls=calls
+            )
+            live.ledger.add(event)
+
+    def _conclude(self, live: Execution, end: Ending) -> None:
+        assert self.number
+        status, classes = end.event.status, live.replay.classes
+        if status == "succeeded":
+            payload = capture(end.value, classes, self)
+            self.value = rebuild(payload.tree, classes, self)
+            live.ledger.answer(self, ev.CallSucceeded(call=self.number), payload)
+        elif status in ev.FINISHED:
+            error = end.error or StepError(f"child run {self._id} was {end.event.reason}")
+            payload = capture_failure(error, classes)
+            copy = rebuild(payload.tree["error"], classes, self)
+            self.error = copy.with_traceback(error.__traceback__)
+            event = ev.AttemptFailed(
+                call=self.number,
+                attempt=live.history.calls[self.number].attempts,
+                how="error",
+                error=ev.clipped(summarize(error)),
+                then="fail",
+            )
+            live.ledger.answer(self, event, payload)
+        else:
+            wait = Wait(
+                f"In child run {self._id}: {end.event.reason}",
+                end.needs_only_time_until or end.event.wake_at,
+                needs_only_time=end.needs_only_time_until is not None,
+                blocked=status == "blocked",
+                needs_resume=end.needs_resume,
+            )
+            self._wait(live, wait)
+
+    def _wait(self, live: Execution, wait: Wait) -> None:
+        live.wait(self, wait)
+        live.polls[self] = partial(self._poll, live)
+
+    def _poll(self, live: Execution) -> None:
+        row = live.runtime.storage.journal.row(self._id)
+        if row and not ownership.has_live_owner(row):
+            is_due = row.wake_at is not None and row.wake_at <= clock.now()
+            if is_due or row.status not in ("waiting", "blocked"):
+                self.wake(live)
+
+    def abandon(self, live: Execution) -> None:
+        super().abandon(live)
+        if self.number and not self.answered:
+            by = f"its parent, run {live.log.run_id}"
+            if self._execution:
+                self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))
+                self._execution.cancel(f"cancelled by {by}")
+            else:
+                operations.cancel_tree(live.runtime.storage, self._id, by, through_parent=True)
+
+
+def _minus(total: Spent, part: Spent) -> Spent:
+    return total.plus(-part.usd, -part.tokens, -part.calls)
+
+
+def _gives_the_same(inner: Replay, record: CallRecord, replay: Replay) -> bool:
+    assert record.outcome
+    recorded = replay.log.payloads.read(record.outcome.payload)
+    if inner.main.cancelled():
+        return record.state == "failed"
+    if error := inner.main.exception():
+        return record.state == "failed" and summarize(error) == recorded["error"]["summary"]
+    try:
+        old, new = rebuild(recorded, replay.classes, ""), inner.main.result()
+        digests = {capture_fields({"v": v}, replay.classes, "").digest() for v in (old, new)}
+    except (UsageError, UnreadableValue):
+        return False
+    return record.state == "succeeded" and len(digests) == 1
+
+
+@unguarded
+def child(
+    workflow: Workflow[..., T], args: Mapping[str, Any] | None = None
+) -> Coroutine[Any, Any, T]:
+    """Run another workflow as a run of its own, and give its result or raise its failure."""
+    replay = current_replay("wakelog.child()")
+    if replay.intent.depth >= MAX_DEPTH:
+        raise UsageError(f"Child runs can be nested {MAX_DEPTH} deep at most.")
+    arguments = check_workflow(workflow).capture_arguments(args or {}, replay.classes)
+    return ask(_Child(workflow, arguments))

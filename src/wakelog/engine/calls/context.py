@@ -1,0 +1,100 @@
+"""What a step can know and say about its own attempt."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from wakelog.engine.workflow.replay import Replay
+from wakelog.model import events as ev
+from wakelog.model.budget import check_amount
+from wakelog.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from wakelog.engine.calls.steps import StepRequest
+    from wakelog.engine.execution import Execution
+
+
+class Attempt:
+    """One try at a step, as `current()` gives it."""
+
+    __slots__ = ("_call", "_identity", "_live", "attempt", "feedback", "run_id")
+
+    def __init__(
+        self, live: "Execution | None", request: "StepRequest | None", feedback: str | None
+    ) -> None:
+        self.run_id = live.log.run_id if live else ""
+        self.attempt = request.attempt if request else 1
+        self.feedback = feedback
+        self._live = live
+        self._call = (request and request.number) or 0
+        self._identity = (
+            (request.name, request.digest, request.occurrence) if request else (os.urandom(16),)
+        )
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt of this call, across crashes and edits of the code."""
+        # The seed tells apart runs that have one id in different stores.
+        seed = self._live.history.created.seed if self._live else ""
+        return sha256(msgspec.json.encode([seed, *self._identity])).hexdigest()[:32]
+
+
+_current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
+
+
+def enter(live: "Execution", request: "StepRequest", feedback: str | None) -> None:
+    _current.set(Attempt(live, request, feedback))
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For a step that just runs: it is part of the enclosing attempt, or of none."""
+    token = _current.set(_current.get() or Attempt(None, None, None))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _attempt(what: str) -> Attempt | None:
+    if isinstance(asyncio._get_running_loop(), Replay):
+        raise UsageError(f"{what} belongs in a step, not in the workflow's body.")
+    return _current.get()
+
+
+def current() -> Attempt:
+    """The attempt that is running: `.run_id`, `.attempt`, `.idempotency_key` and `.feedback`."""
+    attempt = _attempt("wakelog.current()")
+    if attempt is None:
+        raise UsageError("wakelog.current() works only inside a step.")
+    return attempt
+
+
+def spend(usd: float = 0, tokens: int = 0) -> None:
+    """Count usage against the run's budget. It is recorded even if the attempt then fails."""
+    check_amount(usd, "usd", whole=False)
+    check_amount(tokens, "tokens", whole=True)
+    attempt = _attempt("wakelog.spend()")
+    if attempt and (live := attempt._live):
+        usd, tokens = float(usd), int(tokens)
+        live.tally.add(usd, tokens)
+        live.recorder.add(
+            ev.UsageReported(call=attempt._call, attempt=attempt.attempt, usd=usd, tokens=tokens)
+        )
+
+
+def emit(text: str) -> None:
+    """Tell whoever follows the run how the step is getting on."""
+    attempt = _attempt("wakelog.emit()")
+    if attempt and (live := attempt._live):
+        text = ev.clipped(str(text))
+        live.tally.activity.messages.append(f"{attempt._identity[0]!s}: {text}")
+        live.recorder.add(
+            ev.ProgressEmitted(call=attempt._call, attempt=attempt.attempt, text=text)
+        )

@@ -1,0 +1,85 @@
+"""How an execution ends, and the event that says so."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from wakelog.engine.workflow import failures
+from wakelog.engine.workflow.replay import Replay
+from wakelog.model import events as ev
+from wakelog.model.errors import StepError, UnreadableValue, UsageError, summarize
+from wakelog.model.values import Captured, Classes, capture, capture_fields, rebuild
+from wakelog.model.values.objects import traceback_text
+
+
+@dataclass
+class Ending:
+    event: ev.RunStopped
+    payload: Captured | None = None
+    value: Any = None
+    error: BaseException | None = None  # the workflow's, or what interrupted the execution
+    needs_only_time_until: datetime | None = None
+    needs_resume: bool = True  # if blocked: no decision written to the journal would help
+
+
+def stopped(status: ev.Status, reason: str, **fields: Any) -> Ending:
+    return Ending(ev.RunStopped(status=status, reason=ev.clipped(reason), **fields))
+
+
+def interrupted(error: BaseException) -> Ending:
+    by_user = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+    ending = stopped(
+        "interrupted", "stopped by Ctrl-C or its caller" if by_user else summarize(error)
+    )
+    ending.error = error
+    return ending
+
+
+def capture_failure(error: BaseException, classes: Classes, **more: Any) -> Captured:
+    """The payload of a failed attempt or run."""
+    fields = {"error": error, "traceback": traceback_text(error), **more}
+    return capture_fields(fields, classes, "A failure")
+
+
+def of_workflow(replay: Replay) -> Ending | None:
+    """The ending that the workflow itself has reached, if any."""
+    if replay.finished:
+        try:
+            return _succeeded(replay, replay.main.result())
+        except asyncio.CancelledError as error:
+            failure = StepError("the workflow awaited a task that it had cancelled")
+            return failed(replay, failure.with_traceback(error.__traceback__))
+        except Exception as error:
+            return failed(replay, error)
+    return stopped("blocked", replay.obstacle) if replay.obstacle else None
+
+
+def _succeeded(replay: Replay, result: Any) -> Ending:
+    owner = f"Workflow {replay.history.workflow.name}"
+    payload = capture(result, replay.classes, owner)
+    unused = replay.unused()
+    if unused and replay.intent.on_edit == "block":
+        replay.meet(ev.Difference(f"{unused[0]} is no longer made", unused[0].start.call))
+        return stopped("blocked", replay.obstacle or "")
+    ending = stopped("succeeded", "finished", unused=tuple(r.start.call for r in unused))
+    ending.payload, ending.value = payload, rebuild(payload.tree, replay.classes, owner)
+    return ending
+
+
+def failed(replay: Replay, error: Exception) -> Ending:
+    calls = failures.calls_behind(error, replay)
+    reason = ev.clipped(summarize(error))
+    if replay.failure_calls and not calls:
+        reason += (
+            " (No failed call leads to this exception. To try the failed calls again, "
+            "resume with retry_failed=True or --retry-failed.)"
+        )
+    event = ev.RunStopped(
+        status="failed",
+        reason=reason,
+        bad_input=isinstance(error, UsageError | UnreadableValue),
+        failed_calls=tuple(sorted(calls)),
+        cleanup=tuple(failures.steps_after(calls, replay)),
+    )
+    return Ending(event, capture_failure(error, replay.classes), error=error)

@@ -1,0 +1,332 @@
+"""One process's turn at a run: from taking it to letting it go.
+
+Everything happens in `_pump`, a callback on the host loop: commit what is ready, apply it, advance
+the workflow, launch what it asks for, and see whether anything can still move.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from wakelog.engine import ending, threads
+from wakelog.engine.ending import Ending
+from wakelog.engine.ledger import Ledger
+from wakelog.engine.mailroom import Mailroom
+from wakelog.engine.record import ownership
+from wakelog.engine.record.keeper import Keeper
+from wakelog.engine.record.recorder import Recorder
+from wakelog.engine.slots import Limit, Slots
+from wakelog.engine.tally import Tally
+from wakelog.engine.waits import Wait, Waits
+from wakelog.engine.workflow.replay import Replay
+from wakelog.engine.workflow.request import Request
+from wakelog.model import clock
+from wakelog.model import events as ev
+from wakelog.model.errors import NondeterminismError, StorageError, WakelogError
+from wakelog.storage.interfaces import Storage
+
+MAX_THREADS = 256
+_UNWIND_SECONDS = 5  # for cancelled attempts to finish their own clean-up
+_BRIEF_WAIT = timedelta(seconds=1)  # not worth a change of status
+_CLOCK_CHECK_SECONDS = 5  # the loop's timers do not notice a suspend or a corrected clock
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What all executions of one store share."""
+
+    storage: Storage
+    lease_seconds: float
+    keeper: Keeper = field(default_factory=Keeper)
+
+
+class Execution:
+    def __init__(
+        self, runtime: Runtime, recorder: Recorder, replay: Replay, tally: Tally, *, wary: bool
+    ) -> None:
+        self.runtime, self.recorder, self.replay, self.tally = runtime, recorder, replay, tally
+        self.log, self.history, self.intent = replay.log, replay.history, replay.intent
+        self.host = asyncio.get_running_loop()
+        self.ledger = Ledger(recorder, replay, self.wake)
+        self.mailroom = Mailroom(self.history.inbox)
+        self.slots, self.thread_limit = Slots(), Limit(MAX_THREADS)
+        self.wary = wary  # after a crash, starts are committed first, to show which call kills it
+        self.polls: dict[Request, Callable[[], None]] = {}
+        self._waits = Waits()
+        self._live: dict[Request, None] = {}
+        self._tasks: dict[Request, asyncio.Task[None]] = {}
+        self._unwinding: set[asyncio.Task[None]] = set()
+        self._ending: Ending | None = None  # decided, while attempts under way are left to finish
+        self._ended: asyncio.Future[Ending] = self.host.create_future()
+        self._let_go = self._scheduled = self._flushing = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_poll = 0.0
+        self._reused_counted = 0
+        replay.host, replay.wake = self.host, self.wake
+        recorder.on_news = lambda: threads.call_from_thread(self.host, self.wake)
+
+    # What requests use.
+
+    @property
+    def winding_down(self) -> bool:
+        return self._ending is not None or self._ended.done()
+
+    @property
+    def over(self) -> bool:
+        return self._ended.done()
+
+    def wake(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self.host.call_soon(self._pump)
+
+    def wait(self, request: Request, wait: Wait) -> None:
+        self._waits.add(request, wait)
+        self.wake()
+
+    def stop_waiting(self, request: Request) -> None:
+        self._waits.remove(request)
+        self.polls.pop(request, None)
+
+    def spawn(
+        self, request: Request, work: Coroutine[Any, Any, None], context: contextvars.Context
+    ) -> None:
+        """Run a request's I/O on the host loop. `work` must end by calling `finished`."""
+        self._tasks[request] = self.host.create_task(work, context=context)
+
+    def finished(self, request: Request) -> None:
+        self._tasks.pop(request, None)
+        self.slots.release(request)
+        if request.answered:
+            self._live.pop(request, None)
+        self.wake()
+
+    def abort(self, error: BaseException) -> None:
+        self._end(ending.interrupted(error))
+
+    def cancel(self, reason: str) -> None:
+        self._end(ending.stopped("cancelled", reason))
+
+    # The execution's own life.
+
+    async def run(self) -> Ending:
+        """Raises whatever interrupted the run, after recording that it did."""
+        self.runtime.keeper.add(self.recorder)
+        self.wake()
+        try:
+            try:
+                end = await self._ended
+            except asyncio.CancelledError as error:
+                end = ending.interrupted(error)
+            if not self._let_go:
+                await self._stop(end)
+        finally:
+            self.runtime.keeper.remove(self.recorder)
+            ownership.release(self.recorder.owner)
+            if self._timer:
+                self._timer.cancel()
+            self.host.call_soon(self.replay.tear_down)
+            await asyncio.sleep(0)
+        if end.event.status == "interrupted" and end.error:
+            raise end.error
+        return end
+
+    def _end(self, end: Ending) -> None:
+        if not self._ended.done():
+            self._ended.set_result(end)
+
+    async def _stop(self, end: Ending) -> None:
+        try:
+            for request in list(self._live):
+                if end.event.status in ("succeeded", "cancelled"):
+                    self._abandon(request)
+                else:
+                    self._cancel_task(request)
+            if self._unwinding:
+                await asyncio.wait(self._unwinding, timeout=_UNWIND_SECONDS)
+        finally:
+            try:
+                self.recorder.stop(self._with_totals(end), end.payload, unless_news=False)
+            except WakelogError as error:
+                if isinstance(error, StorageError):
+                    self.recorder.give_up(self._with_totals(ending.interrupted(error)))
+                raise
+
+    def _with_totals(self, end: Ending) -> ev.RunStopped:
+        event, tally = end.event, self.tally
+        event.time = clock.now()
+        event.executed, event.reused = tally.executed, tally.reused
+        event.usd, event.tokens, event.calls = tally.spent
+        event.difference = self.replay.difference
+        return event
+
+    def _pump(self) -> None:
+        self._scheduled = True  # what is queued from here on is seen before this returns
+        try:
+            if not self._ended.done() and not self._flushing and self._commit():
+                self._apply_committed()
+                if not self.winding_down:
+                    self._advance()
+                if not self._ended.done():
+                    self._take_stock()
+        except NondeterminismError as error:
+            self._end(ending.failed(self.replay, error))
+        except BaseException as error:
+            self.abort(error)
+        self._scheduled = False
+        if self.ledger.urgent and not self._flushing and not self._ended.done():
+            self.wake()
+
+    def _commit(self) -> bool:
+        """Commit what is waited for. False if that goes on in a thread."""
+        if self.recorder.error:
+            raise self.recorder.error
+        if self.ledger.urgent:
+            self.ledger.urgent = False
+            if self.intent.shares_loop:  # the application's other tasks must not wait for the disk
+                self._flushing = True
+                threads.start(self.host, self.recorder.flush).add_done_callback(self._flushed)
+                return False
+            self.recorder.flush()
+        return True
+
+    def _flushed(self, _: object) -> None:
+        self._flushing = False
+        self.wake()
+
+    def _apply_committed(self) -> None:
+        committed = self.recorder.committed
+        while committed:
+            event = committed.popleft()
+            self.history.apply(event)
+            self.ledger.applied(event)
+            if type(event) in _NEWS:
+                self._hear(event)
+
+    def _hear(self, event: ev.Event) -> None:
+        match event:
+            case ev.CancelRequested():
+                self.cancel(f"cancelled by {event.by}")
+            case ev.SignalSent():
+                self.mailroom.inbox_changed(event.name)
+            case ev.CallResolved():
+                for request in self._live:
+                    if request.number == event.call and self._waits.remove(request):
+                        request.record = self.history.calls[event.call]
+                        if request.record.outcome:
+                            self.replay.answer_from_record(request)
+                        else:
+                            request.launch(self)
+            case _:
+                self.mailroom.inbox_changed()
+
+    def _advance(self) -> None:
+        replay = self.replay
+        known_difference = replay.difference
+        replay.advance()
+        if len(replay.reused) > self._reused_counted:
+            self.tally.add(reused=len(replay.reused) - self._reused_counted)
+            self._reused_counted = len(replay.reused)
+        if replay.obstacle is None:
+            while replay.drawn:
+                self.ledger.add(replay.drawn.pop())
+            while replay.withdrawn:
+                self._abandon(replay.withdrawn.pop())
+            if replay.difference and not known_difference and not self.intent.parent:
+                self.tally.activity.messages.append(f"Redoing work: {replay.difference.why}.")
+        if end := ending.of_workflow(replay):
+            self._ending = end
+            return
+        if replay.unanswered:
+            requests, replay.unanswered = replay.unanswered, []
+            for request in requests:
+                self._live[request] = None
+                request.launch(self)
+        if not self.ledger.urgent:  # else the inbox may be about to get signals back
+            self.mailroom.deliver()
+            if self._waits:
+                self._wake_waiting()
+        self.slots.dispatch()
+
+    def _wake_waiting(self) -> None:
+        for request in self._waits.due(clock.now()):
+            request.wake(self)
+        if self.polls and self.host.time() >= self._next_poll:
+            self._next_poll = self.host.time() + _POLL_SECONDS * (1 + len(self.polls) / 100)
+            for poll in list(self.polls.values()):
+                poll()
+
+    def _abandon(self, request: Request) -> None:
+        request.withdrawn = True
+        self._live.pop(request, None)
+        self.stop_waiting(request)
+        request.abandon(self)
+        self._cancel_task(request)
+
+    def _cancel_task(self, request: Request) -> None:
+        self.slots.release(request)
+        if task := self._tasks.pop(request, None):
+            # A turn later, so that a task that has not begun gets to see that it need not.
+            self.host.call_soon(task.cancel)
+            self._unwinding.add(task)
+            task.add_done_callback(self._unwinding.discard)
+
+    def _take_stock(self) -> None:
+        if self._ending:
+            # Attempts under way are paid for, so a run that fails or blocks lets them finish.
+            if self._ending.event.status == "succeeded" or not self._tasks:
+                self._end(self._ending)
+            return
+        if self._waits:
+            self._set_timer()
+        if not (self.ledger.urgent or self._tasks or self.replay.outside):
+            self._stand_still()
+
+    def _set_timer(self) -> None:
+        delay: float = _POLL_SECONDS if self.polls else _CLOCK_CHECK_SECONDS
+        if deadline := self._waits.next_deadline():
+            delay = min(delay, (deadline - clock.now()).total_seconds())
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.host.call_later(delay, self.wake)
+
+    def _stand_still(self) -> None:
+        waits = self._waits
+        if not waits:
+            raise NondeterminismError(
+                "The workflow waits for something that is not a wakelog call and that no branch "
+                "can bring about. Waiting on threads, sockets or another loop belongs in a step."
+            )
+        (status, reason), wake_at = waits.status(), waits.next_deadline()
+        moves_at = waits.next_deadline(needs_only_time=True)
+        if _within(moves_at, _BRIEF_WAIT):
+            return
+        stays = self.intent.until == "done" and not waits.all_need_resume()
+        if stays or _within(moves_at, self.intent.patience):
+            said = self.ledger.announced
+            if not said or (said.reason, said.wake_at) != (ev.clipped(reason), wake_at):
+                event = ev.RunWaiting(status=status, reason=ev.clipped(reason), wake_at=wake_at)
+                self.ledger.announced = event
+                self.ledger.add_now(event)
+                self.tally.activity.messages.append(reason)
+            return
+        end = ending.stopped(status, reason, wake_at=wake_at)
+        end.needs_only_time_until, end.needs_resume = moves_at, waits.all_need_resume()
+        self._let_go = self.recorder.stop(self._with_totals(end), None, unless_news=True)
+        if self._let_go:
+            self._end(end)
+        else:
+            self.host.call_soon(self.wake)
+
+
+_NEWS = frozenset(
+    {ev.CancelRequested, ev.SignalSent, ev.CallResolved, ev.CallsSuperseded, ev.CallCancelled}
+)
+
+
+def _within(moment: datetime | None, span: timedelta) -> bool:
+    return moment is not None and moment - clock.now() <= span

@@ -1,0 +1,69 @@
+"""Copying the record before a call into a new run."""
+
+import os
+
+import msgspec
+
+from wakelog.engine.calls.children import child_id
+from wakelog.engine.record.log import Draft, RunLog
+from wakelog.model import events as ev
+from wakelog.model.errors import Conflict
+from wakelog.model.rows import RunRow
+from wakelog.storage.interfaces import Storage
+
+
+def fork(
+    storage: Storage, source_id: str, new_id: str, at: int | None, parent: str | None = None
+) -> None:
+    """Copy the calls that began before call `at`, or for a child run all of them."""
+    source = RunLog(storage, source_id)
+    events, history = source.read(), source.history
+    end = events[-1].seq + 1 if at is None else source.call(at).start.seq
+    copied = {number for number, record in history.calls.items() if record.start.seq < end}
+    consumed = {e.signal for e in events if isinstance(e, ev.CallSucceeded) and e.call in copied}
+
+    created = ev.RunCreated(
+        run=new_id,
+        workflow=history.workflow,
+        seed=os.urandom(16).hex(),
+        budget=history.budget,
+        parent=parent,
+        forked_from=source_id,
+        payload=history.arguments,
+    )
+    copies: list[ev.Event] = [created]
+    new_seqs: dict[int | None, int] = {}
+    children: dict[str, str] = {}
+    for event in events:
+        copy = msgspec.structs.replace(event)
+        match copy:
+            case ev.CallEvent() if copy.call in copied:
+                if isinstance(copy, ev.CallSucceeded):
+                    copy.signal = new_seqs.get(copy.signal)
+                elif isinstance(copy, ev.CallStarted) and copy.child:
+                    own = child_id(new_id, copy.name, copy.arguments, copy.occurrence)
+                    children[copy.child] = copy.child = own
+            case ev.CallsSuperseded() if copied.intersection(copy.calls):
+                copy.calls = tuple(call for call in copy.calls if call in copied)
+            case ev.SignalSent() if event.seq < end or event.seq in consumed:
+                new_seqs[event.seq] = len(copies) + 1
+            case ev.ValueDrawn() | ev.BranchNamed() if event.seq < end:
+                pass
+            case _:
+                continue
+        copies.append(copy)
+    created.since = history.since
+    created.retry = tuple(call for call in history.fatal if call in copied)
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        if row:
+            raise Conflict(f"There is already a run {new_id}.")
+        adopt = log.payloads.adopt
+        return [Draft(e, adopt(source.payloads, e.payload) if e.payload else None) for e in copies]
+
+    if storage.journal.row(new_id) is None:  # children first, so that a fork is never half there
+        for old, new in children.items():
+            if storage.journal.row(old) and not storage.journal.row(new):
+                fork(storage, old, new, None, parent=new_id)
+    log = RunLog(storage, new_id)
+    log.amend(decide)

@@ -1,0 +1,216 @@
+"""Taking a run: creating it or deciding how it continues, under the run's lock."""
+
+import inspect
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, get_args
+
+from wakelog.engine.execution import Execution, Runtime
+from wakelog.engine.record import ownership
+from wakelog.engine.record.log import Draft, RunLog
+from wakelog.engine.record.recorder import Recorder
+from wakelog.engine.tally import Tally
+from wakelog.engine.workflow.definition import Workflow
+from wakelog.engine.workflow.replay import Replay
+from wakelog.model import events as ev
+from wakelog.model.budget import Budget
+from wakelog.model.errors import Busy, Conflict, UsageError
+from wakelog.model.rows import RunRow
+from wakelog.model.values import Captured, Classes, capture_fields, rebuild
+
+MAX_INTERRUPTIONS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intent:
+    """What the caller wants of an execution."""
+
+    on_edit: ev.OnEdit
+    explicit: bool = False  # a resume that somebody asked for
+    arguments: Mapping[str, Any] | None = None
+    at: int | None = None
+    retry_failed: bool = False
+    budget: Budget | None = None
+    until: Literal["idle", "done"] = "idle"
+    patience: timedelta = timedelta(minutes=1)  # the longest sleep that "idle" sits out
+    shares_loop: bool = False
+    parent: str | None = None
+    depth: int = 0
+    since: int | None = None
+    revive: bool = False  # continue even if it succeeded or was cancelled
+
+    def __post_init__(self) -> None:
+        for name, choices in (("on_edit", get_args(ev.OnEdit)), ("until", ("idle", "done"))):
+            if getattr(self, name) not in choices:
+                raise UsageError(
+                    f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}."
+                )
+        if not isinstance(self.budget, Budget | None):
+            raise UsageError(f"budget must be a wakelog.Budget, not {self.budget!r}.")
+        if not isinstance(self.arguments, Mapping | None):
+            raise UsageError("A workflow's arguments are given as a dict, by name.")
+
+
+def new_run_id() -> str:
+    return os.urandom(6).hex()
+
+
+def open_run(
+    runtime: Runtime,
+    log: RunLog,
+    workflow: Workflow[..., Any],
+    intent: Intent,
+    parent: Tally | None = None,
+) -> Execution | None:
+    """Take the run. None if there is nothing to execute: its row says why."""
+    owner, claimed_at = ownership.new_owner(), time.time()
+    drafts: list[Draft] = []
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        if row and ownership.has_live_owner(row):
+            _new_arguments(log, workflow, intent)  # a conflict is the more useful thing to hear
+            raise Busy(f"Run {row.id} is being run by {ownership.describe(row.owner or '')}.")
+        drafts.extend(opening_events(log, row, workflow, intent, owner))
+        return drafts
+
+    try:
+        log.amend(decide, runtime.lease_seconds)
+        if not any(isinstance(draft.event, ev.RunStarted) for draft in drafts):
+            ownership.release(owner)
+            return None
+        history = log.history
+        return Execution(
+            runtime,
+            Recorder(log, owner, runtime.lease_seconds, claimed_at),
+            Replay(log, workflow, intent),  # type: ignore[abstract]  # a loop without I/O
+            Tally(log.run_id, history.budget, history.spent, parent),
+            wary=any(isinstance(draft.event, ev.RunInterrupted) for draft in drafts),
+        )
+    except BaseException:
+        ownership.release(owner)
+        raise
+
+
+def opening_events(
+    log: RunLog, row: RunRow | None, workflow: Workflow[..., Any], intent: Intent, owner: str
+) -> list[Draft]:
+    started = ev.RunStarted(
+        owner=owner, on_edit=intent.on_edit, explicit=intent.explicit, since=intent.since
+    )
+    if row is None:
+        created = ev.RunCreated(
+            run=log.run_id,
+            workflow=workflow.origin,
+            seed=os.urandom(16).hex(),
+            budget=intent.budget,
+            parent=intent.parent,
+        )
+        started.time = created.time
+        arguments = workflow.capture_arguments(intent.arguments or {}, Classes())
+        return [log.draft(created, arguments), Draft(started)]
+
+    history, new_arguments = log.history, _new_arguments(log, workflow, intent)
+    if row.status in ("succeeded", "cancelled") and not intent.revive:
+        return []
+    redo = _redo(log, intent)
+    crashed = row.status == "running"
+    drafts = [Draft(ev.RunInterrupted(owner=row.owner or ""))] if crashed else []
+    if refusal := _reason_not_to_start(log, intent, crashed, bool(redo)):
+        if not crashed and (row.status, row.reason) == refusal:
+            return []
+        event = ev.RunStopped(status=refusal[0], reason=refusal[1], **history.spent._asdict())
+        return [*drafts, Draft(event)]
+
+    started.workflow = None if workflow.origin == history.workflow else workflow.origin
+    started.budget = intent.budget
+    started.retry = tuple(
+        record.start.call
+        for record in history.current()
+        if (record.state == "blocked" and intent.explicit)
+        or (record.state == "failed" and intent.retry_failed)
+    )
+    started.retry = tuple(sorted({*started.retry, *history.fatal}))
+    return [*drafts, log.draft(started, new_arguments), *redo]
+
+
+def _new_arguments(log: RunLog, workflow: Workflow[..., Any], intent: Intent) -> Captured | None:
+    """Check the workflow against the run. Gives its arguments if a resume changes them."""
+    history, run = log.history, f"Run {log.run_id}"
+    classes = Classes(workflow.namespace, history.modules)
+    recorded, given = log.payloads.read(history.arguments), dict(intent.arguments or {})
+    if intent.explicit or intent.parent:
+        kept = {k: v for k, v in recorded.items() if k not in given and workflow.accepts(k)}
+        merged = rebuild(kept, classes, run, "arguments") | given
+        arguments = workflow.capture_arguments(merged, classes)
+        unchanged = Captured(arguments.tree).digest() == Captured(recorded).digest()
+        return None if unchanged else arguments
+    if workflow.name != history.workflow.name:
+        raise Conflict(f"{run} is a run of {history.workflow.name}, not of {workflow.name}.")
+    old = rebuild(recorded, classes, run, "arguments")
+    workflow.capture_arguments(old if intent.arguments is None else given, classes)
+    if intent.arguments is not None:
+        changed = [
+            name
+            for name in old | given
+            if _digest_of(name, old, workflow) != _digest_of(name, given, workflow)
+        ]
+        if changed:
+            raise Conflict(
+                f"{run} already exists with other arguments ({', '.join(changed)}). "
+                "Use a new id, or resume it with the new arguments."
+            )
+    return None
+
+
+def _digest_of(name: str, arguments: dict[str, Any], workflow: Workflow[..., Any]) -> str | None:
+    parameter = workflow.signature.parameters.get(name)
+    value = arguments.get(name, parameter.default if parameter else inspect.Parameter.empty)
+    try:
+        return capture_fields({name: value}, Classes(), "").digest()
+    except UsageError:  # missing, or a default that no given value can equal
+        return None
+
+
+def _redo(log: RunLog, intent: Intent) -> list[Draft]:
+    """Supersede what the caller wants done again. The marks take care of all that follows it."""
+    if intent.at is not None:
+        calls, why = [log.call(intent.at).start.call], f"redone from call {intent.at} on request"
+        start = log.call(intent.at).start
+        if start.kind == "race":
+            contestants = f"{start.branch}/{start.ordinal - 1}:"
+            under = (r.start for r in log.history.current())
+            calls += [other.call for other in under if other.branch.startswith(contestants)]
+    elif intent.since is not None and intent.since != log.history.since:
+        calls = [record.start.call for record in log.history.current()]
+        why = "work before it in the parent run ran again"
+    else:
+        return []
+    return [Draft(ev.CallsSuperseded(calls=tuple(calls), why=why))] if calls else []
+
+
+def _reason_not_to_start(
+    log: RunLog, intent: Intent, crashed: bool, redoing: bool
+) -> tuple[ev.Status, str] | None:
+    history = log.history
+    was_cancelled = history.last_stop is not None and history.last_stop.status == "cancelled"
+    if history.cancel and not was_cancelled:  # its owner died before it could comply
+        return "cancelled", f"cancelled by {history.cancel.by}"
+    if history.interruptions + crashed >= MAX_INTERRUPTIONS and (crashed or not intent.explicit):
+        suspects = [r for r in history.current() if r.state == "open" and r.start.kind == "step"]
+        during = f", during {', '.join(map(str, suspects[:5]))}" if suspects else ""
+        return "blocked", (
+            f"Its process died {MAX_INTERRUPTIONS} times with no progress in between{during}. "
+            "Fix the cause, then resume it."
+        )
+    if history.fatal and history.cleanup and not redoing:
+        later = [str(history.calls[call]) for call in history.cleanup]
+        named = ", ".join(later[:10]) + (f" and {len(later) - 10} more" if later[10:] else "")
+        return "blocked", (
+            f"After {history.calls[history.fatal[0]]} failed, the workflow went on to {named}, "
+            "which may have undone earlier work. Resume with at=CALL or --at CALL, naming the "
+            f"first call to redo ({history.fatal[0]} if nothing was undone)."
+        )
+    return None

@@ -1,0 +1,145 @@
+"""What people do to a run from outside: signal it, cancel it, or settle one of its calls."""
+
+import getpass
+from typing import Any, get_args
+
+from wakelog.engine.record import ownership
+from wakelog.engine.record.log import Appender, Draft, RunLog
+from wakelog.model import events as ev
+from wakelog.model.errors import Busy, Conflict, UsageError
+from wakelog.model.history import CallRecord
+from wakelog.model.names import check_name
+from wakelog.model.rows import RunRow
+from wakelog.model.values import Captured, Classes, capture
+from wakelog.storage.interfaces import Storage
+
+NO_RESULT: Any = object()
+
+
+def operator() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return "an unnamed user"
+
+
+def signal(storage: Storage, run_id: str, name: str, value: Any) -> None:
+    event = ev.SignalSent(name=check_name(name, "A signal's name"), by=operator())
+    log = Appender.at_end(storage, run_id)
+    draft = log.draft(event, capture(value, Classes(), f'Signal "{name}"', "value"))
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        if row and row.status in ("succeeded", "cancelled"):
+            raise Conflict(f"Run {run_id} has ended ({row.status}), so it takes no signals.")
+        return [draft]
+
+    log.amend(decide)
+
+
+def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool = False) -> None:
+    """Cancel a run and its unfinished children. A live owner is asked, and stops by itself."""
+    if through_parent and storage.journal.row(run_id) is None:
+        return
+    log = RunLog.load(storage, run_id)
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        assert row
+        if row.status in ("succeeded", "failed") and not through_parent:
+            raise Conflict(f"Run {run_id} has already {row.status}; there is nothing to cancel.")
+        if row.status in ev.FINISHED:
+            return []
+        events: list[ev.Event] = [ev.CancelRequested(by=by, through_parent=through_parent)]
+        if ownership.has_live_owner(row):
+            return [] if log.history.cancel else [Draft(events[0])]
+        if row.status == "running":
+            events.insert(0, ev.RunInterrupted(owner=row.owner or ""))
+        pending = (r for r in log.history.current() if r.state == "open")
+        events += [ev.CallCancelled(call=record.start.call) for record in pending]
+        totals = log.history.spent._asdict()
+        events.append(ev.RunStopped(status="cancelled", reason=f"cancelled by {by}", **totals))
+        return list(map(Draft, events))
+
+    log.amend(decide)
+    for child in storage.journal.rows(parent=run_id):
+        if child.status not in ev.FINISHED:
+            cancel_tree(storage, child.id, f"its parent, run {run_id}", through_parent=True)
+
+
+def resolve(
+    storage: Storage,
+    run_id: str,
+    call: int | None,
+    action: ev.Action,
+    result: Any,
+    note: str | None,
+) -> None:
+    if action not in get_args(ev.Action):
+        raise UsageError(f"action must be one of {', '.join(get_args(ev.Action))}, not {action!r}.")
+    if (action == "result") != (result is not NO_RESULT):
+        raise UsageError('result= goes with action="result", and only with that.')
+    if note is not None and (not isinstance(note, str) or len(note) > ev.MAX_TEXT_LENGTH):
+        raise UsageError(f"A note is text of at most {ev.MAX_TEXT_LENGTH} characters.")
+    log = RunLog.load(storage, run_id)
+    if call is None and not unsettled(log):
+        blocked = storage.journal.rows(parent=run_id, statuses=["blocked"])
+        if len(blocked) == 1:
+            return resolve(storage, blocked[0].id, None, action, result, note)
+    value = capture(result, Classes(), "The decision") if action == "result" else None
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        assert row
+        record = _only_unsettled(log) if call is None else log.call(call)
+        if record.state != "blocked" and ownership.has_live_owner(row):
+            raise Busy(f"Run {run_id} is live, and {record} is not blocked.")
+        event = ev.CallResolved(call=record.start.call, action=action, by=operator(), note=note)
+        return [log.draft(event, _outcome(log, record, event) or value)]
+
+    return log.amend(decide)
+
+
+def _difference(log: RunLog) -> ev.Difference | None:
+    """The edit that blocks the run, if a decision on its call could settle it."""
+    stop = log.history.last_stop
+    difference = stop.difference if stop and stop.status == "blocked" else None
+    if not (difference and difference.call and difference.arguments):
+        return None
+    record = log.history.calls[difference.call]
+    settled = (record.arguments, record.code) == (difference.arguments, difference.code)
+    return None if settled or record.superseded else difference
+
+
+def unsettled(log: RunLog) -> list[CallRecord]:
+    """The calls that hold the run up until someone decides."""
+    history = log.history
+    if (difference := _difference(log)) and difference.call:
+        return [history.calls[difference.call]]
+    blocked = [record for record in history.current() if record.state == "blocked"]
+    return blocked or [history.calls[call] for call in history.fatal]
+
+
+def _only_unsettled(log: RunLog) -> CallRecord:
+    records = unsettled(log)
+    if not records:
+        raise Conflict(f"Run {log.run_id} has no blocked or failed call to resolve.")
+    if len(records) > 1:
+        named = ", ".join(map(str, records[:10]))
+        raise UsageError(
+            f"Run {log.run_id} has {len(records)} calls to resolve; name one: {named}."
+        )
+    return records[0]
+
+
+def _outcome(log: RunLog, record: CallRecord, event: ev.CallResolved) -> Captured | None:
+    """Check that the action fits the call, and give the recorded payload that it adopts, if any."""
+    difference, failure = _difference(log), record.last_failure
+    if difference and difference.call == record.start.call and event.action != "fail":
+        event.arguments, event.code = difference.arguments, difference.code
+        return None
+    if record.state not in ("blocked", "failed") or failure is None:
+        raise Conflict(f"In run {log.run_id}, {record} is {record.state}: nothing to resolve.")
+    recorded = log.payloads.read(failure.payload)
+    if event.action == "keep" and "result" not in recorded:
+        raise Conflict(f"In run {log.run_id}, {record} has no refused result to keep.")
+    if event.action == "keep":
+        return Captured(recorded["result"])
+    return Captured(recorded) if event.action == "fail" else None

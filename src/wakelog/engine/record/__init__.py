@@ -1,0 +1,1 @@
+"""Reading and writing one run's journal: the chain, group commit and the lease."""

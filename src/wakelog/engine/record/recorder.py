@@ -1,0 +1,153 @@
+"""The owner's way into the journal: fenced, and with events that are ready together in one commit.
+
+Others may append too (a signal, a cancel, a decision). The owner then finds its position taken,
+reads what they wrote and chains its own events after it. So there is one journal and no side table.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from wakelog.engine.record.log import Draft, RunLog
+from wakelog.model.errors import LeaseLost, StorageError, WakelogError
+from wakelog.model.events import Event, RunStopped
+from wakelog.model.values import Captured
+
+_RIDE_SECONDS = 0.04  # how long an event waits for a commit to share before it gets its own
+_RETRY_PAUSES_SECONDS = (0.1, 0.3, 1.0)
+
+
+class Recorder:
+    """`add` and `committed` belong to the run's event loop; `flush` and `tick` take any thread."""
+
+    def __init__(self, log: RunLog, owner: str, lease_seconds: float, claimed_at: float) -> None:
+        self.log = log
+        self.owner = owner
+        self.committed: deque[Event] = deque()  # not yet applied to the history
+        self.error: WakelogError | None = None  # once set, nothing more is written
+        self.on_news: Callable[[], None] = lambda: None
+        self._journal = log.storage.journal
+        self._lease_seconds = lease_seconds
+        self._renewed_at = claimed_at
+        self._pending: deque[Draft] = deque()
+        self._pending_since = 0.0
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    def add(self, event: Event, value: Captured | None = None) -> None:
+        """Queue an event. Without a `value`, this too is safe from any thread."""
+        if not self._pending:
+            self._pending_since = time.monotonic()
+        self._pending.append(self.log.draft(event, value))
+
+    def flush(self) -> None:
+        with self._lock:
+            self._commit()
+
+    def stop(self, event: RunStopped, value: Captured | None, *, unless_news: bool) -> bool:
+        """Commit `event` and let go of the run.
+
+        With `unless_news`, return False instead if others have written meanwhile: their signal may
+        be the one that the run was about to wait for.
+        """
+        with self._lock:
+            if unless_news and self.committed:
+                return False
+            self._stopped = self._commit(self.log.draft(event, value), unless_news)
+            return self._stopped
+
+    def give_up(self, event: RunStopped) -> None:
+        """After a storage error, drop what could not be written and try to let go all the same."""
+        with self._lock:
+            self._pending.clear()
+            self.error, self._stopped = None, True
+            try:
+                self.log.follow(self._journal.entries(self.log.run_id, self.log.head.seq))
+                self._journal.append_if_owner(self.log.batch([Draft(event)], 0), self.owner)
+            except WakelogError:
+                pass  # the run shows as interrupted either way
+
+    def check_lease(self) -> None:
+        """Called before every attempt, so that a process thawed after a takeover starts nothing."""
+        if self.error:
+            raise self.error
+        # The wall clock, because a monotonic one stands still while a laptop sleeps.
+        if not 0 <= time.time() - self._renewed_at < self._lease_seconds * 0.75:
+            self._renew()
+
+    def tick(self) -> None:
+        """The keeper's round: renew the lease, send late events and look for news."""
+        if self._stopped or self.error:
+            return
+        try:
+            if not 0 <= time.time() - self._renewed_at < self._lease_seconds / 4:
+                self._renew()
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._exchange()
+                finally:
+                    self._lock.release()
+        except LeaseLost as error:
+            self.error = error
+        except StorageError:
+            pass  # a failed commit has set `error`; anything else is tried again next round
+        if self.committed or self.error:
+            self.on_news()
+
+    def fail_as_closed(self) -> None:
+        self.error = StorageError(f"The store was closed while run {self.log.run_id} was live.")
+        self.on_news()
+
+    def _exchange(self) -> None:
+        if self._stopped:
+            return
+        if self._pending and time.monotonic() - self._pending_since >= _RIDE_SECONDS:
+            self._commit()
+        elif entries := self._journal.entries(self.log.run_id, self.log.head.seq):
+            row = self._journal.row(self.log.run_id)
+            if row is None or row.owner != self.owner:
+                raise LeaseLost(f"Another process has taken over run {self.log.run_id}.")
+            self.committed += self.log.follow(entries)
+
+    def _renew(self) -> None:
+        asked_at = time.time()
+        if not self._journal.renew_if_owner(self.log.run_id, self.owner, self._lease_seconds):
+            raise LeaseLost(f"Another process has taken over run {self.log.run_id}.")
+        self._renewed_at = asked_at
+
+    def _commit(self, last: Draft | None = None, unless_news: bool = False) -> bool:
+        if self.error:
+            raise self.error
+        drafts = [self._pending.popleft() for _ in range(len(self._pending))]
+        try:
+            while (drafts or last) and not self._append([*drafts, last] if last else drafts):
+                if unless_news:
+                    last = None
+        except BaseException as error:
+            # Later events may depend on the lost ones, so none may follow them.
+            cut_short = StorageError(f"A commit of run {self.log.run_id} was cut short.")
+            self.error = error if isinstance(error, WakelogError) else cut_short
+            raise
+        return last is not None
+
+    def _append(self, drafts: list[Draft]) -> bool:
+        """Commit `drafts`, or read the events that took their place and return False."""
+        log, pauses = self.log, iter(_RETRY_PAUSES_SECONDS)
+        while True:
+            try:
+                batch = log.batch(drafts, self._lease_seconds)
+                if not self._journal.append_if_owner(batch, self.owner):
+                    stored = self._journal.entries(log.run_id, log.head.seq)
+                    # Our own bytes there mean that an earlier try worked and its reply was lost.
+                    if stored[0].hash != batch.entries[0].hash:
+                        self.committed += log.follow(stored)
+                        return False
+                break
+            except StorageError:
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+        log.head = batch.entries[-1]
+        self.committed.extend([draft.event for draft in drafts])
+        return True

@@ -1,0 +1,1 @@
+"""The deterministic half of the engine: workflow code, its branches, and replay."""

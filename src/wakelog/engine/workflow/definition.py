@@ -1,0 +1,115 @@
+"""The `@workflow` decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from wakelog.engine.code import sources
+from wakelog.model.errors import NotFound, UsageError, did_you_mean
+from wakelog.model.events import Origin, clipped
+from wakelog.model.names import check_name
+from wakelog.model.values import Captured, Classes, capture_fields, module_name
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_defined: dict[str, dict[str, "Workflow[..., Any]"]] = {}  # by name, then by module
+
+
+class Workflow(Generic[P, T]):
+    """A function marked with `@workflow`. Awaited directly, it is an ordinary helper."""
+
+    def __init__(
+        self,
+        function: Callable[P, Coroutine[Any, Any, T]],
+        name: str | None,
+        goal: str | None,
+        guard: bool,
+    ) -> None:
+        inner = inspect.unwrap(function)
+        if not inspect.iscoroutinefunction(inner):
+            raise UsageError(
+                f"@workflow needs an async def function, and {getattr(inner, '__name__', inner)!r} "
+                "is not one. Give options by name, as in @workflow(name=...)."
+            )
+        if not isinstance(goal, str | None):
+            raise UsageError(f"A workflow's goal is text, not {goal!r}.")
+        functools.update_wrapper(self, function)
+        self._function = function
+        self.name = function.__name__ if name is None else check_name(name, "A workflow's name")
+        self.guard = guard
+        self.signature = inspect.signature(function)
+        self.namespace: dict[str, Any] = getattr(inner, "__globals__", {})
+        self.module: str = function.__module__ or ""
+        file = self.namespace.get("__file__")
+        source = f"{Path(file).absolute()}:{function.__name__}" if file else None
+        self.origin = Origin(self.name, module_name(self.module), source, goal and clipped(goal))
+        sources.remember(inner)
+        _defined.setdefault(self.name, {})[self.origin.module] = self
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def start(self, arguments: dict[str, Any]) -> Coroutine[Any, Any, T]:
+        return self._function(**arguments)  # type: ignore[call-arg]
+
+    def accepts(self, name: str) -> bool:
+        parameters = self.signature.parameters
+        return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def capture_arguments(self, arguments: Mapping[str, Any], classes: Classes) -> Captured:
+        if not isinstance(arguments, Mapping):
+            raise UsageError(f"The arguments of workflow {self.name} are given as a dict, by name.")
+        for name in arguments:
+            if not (isinstance(name, str) and name.isidentifier() and self.accepts(name)):
+                hint = did_you_mean(str(name), self.signature.parameters)
+                raise UsageError(f'Workflow {self.name} has no parameter "{name}".{hint}')
+        try:
+            self.signature.bind(**arguments)
+        except TypeError as error:
+            raise UsageError(f"Workflow {self.name}: {error}.") from None
+        return capture_fields(arguments, classes, f"Workflow {self.name}")
+
+
+@overload
+def workflow(function: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
+@overload
+def workflow(
+    *, name: str | None = None, goal: str | None = None, guard: bool = True
+) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
+def workflow(
+    function: Any = None, /, *, name: str | None = None, goal: str | None = None, guard: bool = True
+) -> Any:
+    """Mark an async function as a workflow. Its body is replayed, so all I/O goes in steps.
+
+    `goal` says what its runs are for. `guard=False` lets the body read the clock and draw random
+    numbers, and spares CPU-heavy bodies the cost of being watched.
+    """
+    decorate = functools.partial(Workflow, name=name, goal=goal, guard=guard)
+    return decorate if function is None else decorate(function)
+
+
+def check_workflow(candidate: object) -> Workflow[..., Any]:
+    if not isinstance(candidate, Workflow):
+        name = getattr(candidate, "__name__", None) or repr(candidate)
+        raise UsageError(f"{name} is not a workflow. Decorate it with @wakelog.workflow.")
+    return candidate
+
+
+def defined_workflow(origin: Origin) -> Workflow[..., Any]:
+    """The workflow that a run names, among those this process has defined. Nothing is imported."""
+    candidates = _defined.get(origin.name, {})
+    same_file = (
+        w for w in candidates.values() if origin.source and w.origin.source == origin.source
+    )
+    if found := candidates.get(origin.module) or next(same_file, None):
+        return found
+    raise NotFound(
+        f"The workflow {origin.name} of {origin.source or origin.module} is not loaded. "
+        "Import it, or pass it as the second argument."
+    )

@@ -1,0 +1,289 @@
+"""The event loop that workflow code runs on.
+
+It has no selector and no clock, and moves only when drained. That gives the engine three things
+which a real loop cannot: the same interleaving on every replay, certainty that no branch can move,
+and a branch for every task, however it was made. Steps run on the real loop, called the host, which
+is never patched. Temporal's Python SDK takes the same approach.
+"""
+
+import asyncio
+import contextvars
+import logging
+import sys
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from typing import Any, NoReturn
+
+from wakelog.engine import threads
+from wakelog.engine.workflow import guard
+from wakelog.engine.workflow.branch import Branch
+from wakelog.model.errors import NondeterminismError
+
+_MAX_ROUNDS_PER_DRAIN = 200_000
+_MAX_TEARDOWN_ROUNDS = 100
+
+
+class BranchTask(asyncio.Task[Any]):
+    """A task with a branch of its own. Whoever waits for it takes over its mark."""
+
+    __slots__ = ("branch", "guarded", "home", "watchers")
+
+    branch: Branch
+    guarded: bool
+    home: "WorkflowLoop"
+    watchers: dict[Any, Branch]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from super().__await__())
+        finally:
+            self._seen()
+
+    def result(self) -> Any:
+        self._seen()
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        self._seen()
+        return super().exception()
+
+    def _seen(self) -> None:
+        if self.home.branch and self.done():
+            self.home.branch.join(self.branch)
+
+    # gather, wait, shield and TaskGroup all wait through these two.
+    def add_done_callback(self, callback: Any, /, *, context: Any = None) -> None:
+        if self.home.branch:
+            self.watchers[callback] = self.home.branch
+        super().add_done_callback(callback, context=context or contextvars.copy_context())
+
+    def remove_done_callback(self, callback: Any, /) -> int:
+        self.watchers.pop(callback, None)
+        return super().remove_done_callback(callback)
+
+
+class _Handle:
+    __slots__ = ("after_task_ended", "args", "callback", "context")
+
+    def __init__(self, callback: Any, args: Any, context: Any, after_task_ended: bool) -> None:
+        self.callback = callback
+        self.args = args
+        self.context = context or contextvars.copy_context()
+        self.after_task_ended = after_task_ended
+
+    def cancel(self) -> None:
+        self.callback = None
+
+    def cancelled(self) -> bool:
+        return self.callback is None
+
+
+class _Timer(_Handle):
+    __slots__ = ("home", "on_host")
+
+    home: "WorkflowLoop"
+    on_host: asyncio.TimerHandle | None
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.home.outside.discard(self)
+        if self.on_host:
+            self.on_host.cancel()
+
+
+class WorkflowLoop(asyncio.AbstractEventLoop):
+    def __init__(self, hook: guard.Hook | None) -> None:
+        self.branch: Branch | None = None  # whose code is running
+        self.host: asyncio.AbstractEventLoop | None = None  # a plan has none
+        self.wake: Callable[[], None] = lambda: None
+        # Timers and threads of libraries, or of a workflow with guard=False, lent by the host.
+        self.outside: set[object] = set()
+        self.closing = False
+        self._hook = hook
+        self._ready: list[_Handle] = []
+        self._tasks: dict[BranchTask, None] = {}
+        self._after_task_ended = False
+        self._generators: weakref.WeakSet[AsyncGenerator[Any, Any]] = weakref.WeakSet()
+        self._dropped_generators: list[AsyncGenerator[Any, Any]] = []
+        self._generator_hooks = self._generators.add, self._dropped_generators.append
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, Any], branch: Branch, guarded: bool = True, **kw: Any
+    ) -> BranchTask:
+        task = BranchTask(coroutine, loop=self, **kw)
+        task.branch, task.guarded, task.home, task.watchers = branch, guarded, self, {}
+        self._tasks[task] = None
+        return task
+
+    def drain(self) -> None:
+        """Run until no task can move. Call it from a plain callback, never from inside a task."""
+        if not self._ready:
+            return
+        outer, outer_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        hook = self._hook if sys.getprofile() is None else None  # a profiler has the right of way
+        asyncio._set_running_loop(self)
+        sys.set_asyncgen_hooks(*self._generator_hooks)
+        try:
+            for _ in range(_MAX_ROUNDS_PER_DRAIN):
+                ready, self._ready = self._ready, []
+                for handle in ready:
+                    if handle.callback is not None:
+                        self._run(handle, hook)
+                if not self._ready:
+                    return
+            raise NondeterminismError(
+                "The workflow spins on asyncio.sleep(0), so no step can finish. "
+                "Await the task or event that it is polling."
+            )
+        finally:
+            self.branch, self._after_task_ended = None, False
+            sys.set_asyncgen_hooks(*outer_hooks)
+            asyncio._set_running_loop(outer)
+
+    def _run(self, handle: _Handle, hook: guard.Hook | None) -> None:
+        task = getattr(handle.callback, "__self__", None)
+        if type(task) is not BranchTask:
+            # Whatever a done callback wakes, such as the future of a gather, is a join too.
+            self.branch, self._after_task_ended = None, handle.after_task_ended
+            try:
+                handle.context.run(handle.callback, *handle.args)
+            except Exception as error:
+                self.call_exception_handler({"message": "Error in a callback", "exception": error})
+            return
+        self.branch, self._after_task_ended = task.branch, False
+        if handle.after_task_ended:
+            task.branch.join_watched()
+        if hook and task.guarded:
+            try:
+                sys.setprofile(hook)
+                handle.context.run(handle.callback, *handle.args)
+            finally:
+                sys.setprofile(None)
+        else:
+            handle.context.run(handle.callback, *handle.args)
+        if task.done():
+            self._tasks.pop(task, None)
+
+    def tear_down(self) -> None:
+        """Drop every task. Calls made on the way out are never answered, only cancelled again."""
+        self.closing, self._hook = True, None
+        for _ in range(_MAX_TEARDOWN_ROUNDS):
+            if not self._tasks:
+                generators = [*self._generators, *self._dropped_generators]
+                self._generators.clear()
+                self._dropped_generators.clear()
+                for generator in generators:
+                    self.spawn(_close(generator), Branch(None))
+                self.drain()
+                if not self._tasks:
+                    return
+            for task in list(self._tasks):
+                task.cancel()
+            self.drain()
+        for task in self._tasks:
+            _never_collect(task)
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        after_task_ended = self._after_task_ended
+        if args and type(task := args[0]) is BranchTask and task.done():
+            after_task_ended = True
+            if task.watchers and (watcher := task.watchers.pop(callback, None)):
+                watcher.note_watched(task.branch)
+        handle = _Handle(callback, args, context, after_task_ended)
+        self._ready.append(handle)
+        return handle
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> Any:
+        if self.branch is None:
+            raise NondeterminismError("In a workflow, start tasks from tasks, not from callbacks.")
+        return self.spawn(coro, self.branch.fork_task(), name=name, context=context)
+
+    def time(self) -> float:
+        return time.monotonic()
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return self.call_later(when - self.time(), callback, *args, context=context)
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        timer = _Timer(callback, args, context, False)
+        timer.home = self
+        timer.on_host = None
+        if self.host:
+            timer.on_host = self.host.call_later(delay, self._arrive, timer, timer)
+        self.outside.add(timer)
+        return timer
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        handle = _Handle(callback, args, context, False)
+        if self.host:
+            threads.call_from_thread(self.host, self._arrive, handle, None)
+        return handle
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        future = self.create_future()
+        self.outside.add(future)
+
+        def copy(done: asyncio.Future[Any]) -> None:
+            if not future.done() and not done.cancelled():
+                error = done.exception()
+                future.set_exception(error) if error else future.set_result(done.result())
+
+        if self.host:
+            self.host.run_in_executor(executor, func, *args).add_done_callback(
+                lambda done: self._arrive(_Handle(copy, (done,), None, False), future)
+            )
+        return future
+
+    def _arrive(self, handle: _Handle, awaited: object) -> None:
+        self.outside.discard(awaited)
+        self._ready.append(handle)
+        self.wake()
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.closing:
+            logging.getLogger("asyncio").error(
+                context.get("message"), exc_info=context.get("exception")
+            )
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def _refuse_io(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NondeterminismError(
+            "A workflow body cannot open connections or start processes, since a replay would do "
+            "it again. Move this into a @wakelog.step."
+        )
+
+    getaddrinfo = getnameinfo = create_connection = create_unix_connection = _refuse_io
+    create_server = create_datagram_endpoint = sock_connect = sock_recv = sock_sendall = _refuse_io
+    subprocess_exec = subprocess_shell = _refuse_io
+
+
+async def _close(generator: AsyncGenerator[Any, Any]) -> None:
+    await generator.aclose()
+
+
+def _never_collect(task: BranchTask) -> None:
+    """This task swallows every cancellation. Collecting it would run its handlers outside the
+    workflow, where a step that they call would really run."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(task))
+
+
+guard.forbid(WorkflowLoop.time, "loop.time()", guard.USE_NOW)
+guard.forbid(WorkflowLoop.call_at, "loop.call_at()", guard.USE_SLEEP)
+guard.forbid(WorkflowLoop.call_later, "loop.call_later()", guard.USE_SLEEP)

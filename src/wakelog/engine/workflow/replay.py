@@ -1,0 +1,218 @@
+"""Driving a workflow against its record.
+
+`advance` hands back one outcome at a time, lowest sequence number first, and lets the workflow run
+to a standstill after each. Reused outcomes are older than live ones, so one heap orders both, and a
+replay meets them just as the first execution did. Calls that the record cannot answer are only put
+in line: an execution launches them, and a plan lists them.
+"""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from wakelog.engine.record.log import RunLog
+from wakelog.engine.workflow import guard, reuse
+from wakelog.engine.workflow.branch import Branch, Failures, merge
+from wakelog.engine.workflow.loop import WorkflowLoop
+from wakelog.engine.workflow.recorded import arrange
+from wakelog.engine.workflow.request import Request
+from wakelog.model import events as ev
+from wakelog.model.errors import UnreadableValue, UsageError
+from wakelog.model.history import CallRecord
+from wakelog.model.values import Classes, rebuild
+
+if TYPE_CHECKING:
+    from wakelog.engine.opening import Intent
+    from wakelog.engine.workflow.definition import Workflow
+
+
+class Replay(WorkflowLoop):
+    def __init__(self, log: RunLog, workflow: "Workflow[..., Any]", intent: "Intent") -> None:
+        super().__init__(guard.hook_for(workflow.module) if workflow.guard else None)
+        self.log, self.history, self.intent = log, log.history, intent
+        self.classes = Classes(workflow.namespace, self.history.modules)
+        self.fingerprints: dict[object, Any] = {}  # of the steps called so far
+        self.occurrences = reuse.Occurrences()
+
+        # For whoever drives the replay to take away.
+        self.unanswered: list[Request] = []
+        self.withdrawn: list[Request] = []
+        self.drawn: list[ev.ValueDrawn] = []
+
+        self.reused: list[tuple[str, CallRecord]] = []  # steps, with their run's id
+        self.finished = False  # the workflow returned or raised, before any teardown
+        self.visited: set[int] = set()
+        self.difference: ev.Difference | None = None  # the first
+        self.obstacle: str | None = None  # why the run must block before anything more runs
+        self.failure_calls: dict[int, tuple[BaseException, int]] = {}  # by id of the exception
+        self.steps_after_failures: list[tuple[int, Failures]] = []
+
+        self._asked: list[Request] = []
+        self._answers: list[tuple[int, int, Request]] = []
+        self._tiebreak = itertools.count()
+        self._catching_up: list[asyncio.Future[None]] = []
+
+        tree = log.payloads.read(self.history.arguments)
+        arguments = rebuild(tree, self.classes, f"Run {log.run_id}", "arguments")
+        self.main = self.spawn(workflow.start(arguments), Branch(arrange(self.history)))
+
+    def submit(self, request: Request, ordinal: int | None = None) -> asyncio.Future[None]:
+        request.branch = branch = current_branch(self)
+        request.ordinal = branch.take_ordinal() if ordinal is None else ordinal
+        request.future = asyncio.Future(loop=self)
+        if not self.closing:
+            self._asked.append(request)
+        return request.future
+
+    def withdraw(self, request: Request) -> None:
+        if not self.closing:
+            request.withdrawn = True
+            self.withdrawn.append(request)
+
+    def caught_up(self) -> asyncio.Future[None]:
+        """Done once the record has no more outcomes to hand back."""
+        self._catching_up.append(self.create_future())
+        return self._catching_up[-1]
+
+    def offer(self, request: Request, seq: int) -> None:
+        """Put a committed outcome in line to be handed back."""
+        heapq.heappush(self._answers, (seq, next(self._tiebreak), request))
+
+    def advance(self) -> None:
+        while self.obstacle is None:
+            self.drain()
+            if self.main.done():
+                self.finished = True
+                return
+            if self._asked:
+                asked, self._asked = self._asked, []
+                for request in asked:
+                    if not request.withdrawn:
+                        request.match(self)
+            if self._answers:
+                seq, _, request = heapq.heappop(self._answers)
+                self._hand_back(request, seq)
+            elif self._catching_up:
+                for future in self._catching_up:
+                    if not future.done():
+                        future.set_result(None)
+                self._catching_up.clear()
+            else:
+                if self.unanswered:
+                    self._review_unanswered()
+                return
+
+    def match(self, request: Request) -> None:
+        record = reuse.matching_record(request, self.log, self.intent.on_edit)
+        if record is None:
+            self.unanswered.append(request)
+            return
+        self.visit([record])
+        request.occurrence = record.start.occurrence
+        if record.outcome and not request.recheck(self, record):
+            self.unanswered.append(request)
+            return
+        request.record, request.number = record, record.start.call
+        if record.outcome:
+            self.answer_from_record(request)
+        else:
+            request.why = "it is tried again" if record.last_failure else "it has not finished"
+            self.unanswered.append(request)
+
+    def visit(self, records: Iterable[CallRecord]) -> None:
+        for record in records:
+            self.visited.add(record.start.call)
+            self.occurrences.keep([record])
+
+    def answer_from_record(self, request: Request) -> None:
+        assert request.record and request.record.outcome
+        request.answered = True
+        request.value = _UNREAD
+        self.offer(request, request.record.outcome.seq)
+
+    def _hand_back(self, request: Request, seq: int) -> None:
+        if request.future.done():  # cancelled meanwhile
+            return
+        if request.value is _UNREAD and not self._read_outcome(request):
+            return
+        branch, number = request.branch, request.number
+        if seq > branch.mark:
+            branch.mark = seq
+        if number and request.error is not None:
+            self.failure_calls[id(request.error)] = request.error, number
+            branch.failures = merge(branch.failures, number)
+        elif number and branch.failures is not None and request.kind in ("step", "child"):
+            self.steps_after_failures.append((number, branch.failures))
+        request.future.set_result(None)
+
+    def _read_outcome(self, request: Request) -> bool:
+        """Decode as late as possible: the workflow may only just have defined the class."""
+        record = request.record
+        assert record and record.outcome
+        tree = self.log.payloads.read(record.outcome.payload)
+        try:
+            if record.state == "failed":
+                request.error = rebuild(tree["error"], self.classes, request, "error")
+            else:
+                request.value = rebuild(tree, self.classes, request)
+        except UnreadableValue as error:
+            self.obstacle = f"{error} Or resume with --at {request.number} to run the call again."
+            return False
+        if request.kind == "step":
+            self.reused.append((self.log.run_id, record))
+        return True
+
+    def _review_unanswered(self) -> None:
+        # Only now, because replay itself cancels calls that never got to start the first time.
+        self.unanswered = [request for request in self.unanswered if not request.withdrawn]
+        self.occurrences.assign(self.unanswered)
+        differences = [request.difference for request in self.unanswered if request.difference]
+        if differences:
+            self.meet(min(differences, key=lambda difference: difference.call or float("inf")))
+
+    def meet(self, difference: ev.Difference) -> None:
+        if self.intent.on_edit == "rerun":
+            self.difference = self.difference or difference
+        else:
+            self.difference = difference
+            self.obstacle = (
+                f"The code no longer matches the record: {difference.why}. "
+                "Restore the old code, or resume the run to redo the work from there."
+            )
+
+    def unused(self) -> list[CallRecord]:
+        return [r for r in self.history.current() if r.start.call not in self.visited]
+
+
+_UNREAD = object()
+
+
+def current_replay(what: str) -> Replay:
+    loop = asyncio._get_running_loop()
+    if type(loop) is not Replay:
+        raise UsageError(
+            f"{what} works only in the body of a workflow that a store is running, "
+            "not in a step or outside a run."
+        )
+    return loop
+
+
+def current_branch(replay: Replay) -> Branch:
+    if replay.branch is None:
+        raise UsageError("In a workflow, make tasks with asyncio.create_task, not asyncio.Task.")
+    return replay.branch
+
+
+async def ask(request: Request, ordinal: int | None = None) -> Any:
+    """The coroutine that the user gets for any call."""
+    replay = current_replay(request.name)
+    try:
+        await replay.submit(request, ordinal)
+    except asyncio.CancelledError:
+        replay.withdraw(request)
+        raise
+    if request.error is not None:
+        raise request.error
+    return request.value

@@ -1,0 +1,64 @@
+"""A call as the workflow asks for it, from the asking until its answer is handed back."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from wakelog.engine.workflow.branch import Branch
+from wakelog.model import events as ev
+from wakelog.model.history import CallRecord
+from wakelog.model.values import Captured
+
+if TYPE_CHECKING:
+    from wakelog.engine.execution import Execution
+    from wakelog.engine.workflow.replay import Replay
+
+
+class Request:
+    kind: ClassVar[ev.CallKind]
+
+    branch: Branch
+    ordinal: int
+    future: asyncio.Future[None]
+
+    record: CallRecord | None = None  # the record that answers it, or the open one it continues
+    number: int | None = None  # once it has a record
+    occurrence: int | None = None
+    why = "it has not run yet"  # if it is not reused
+    difference: ev.Difference | None = None
+    answered = False  # its outcome is recorded, or on its way to the journal
+    withdrawn = False  # the workflow no longer waits for it
+    value: Any = None
+    error: BaseException | None = None
+
+    def __init__(self, name: str, arguments: Captured, code: str = "") -> None:
+        self.name = name
+        self.arguments = arguments
+        self.digest = arguments.digest()
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"call {self.number} ({self.name})" if self.number else self.name
+
+    def match(self, replay: "Replay") -> None:
+        """Have `replay` answer the request from the record, or put it in line to go live."""
+        replay.match(self)
+
+    def recheck(self, replay: "Replay", record: CallRecord) -> bool:
+        """A last word on a finished record that matches. To refuse it, set `why`."""
+        return True
+
+    def look_inside(self, replay: "Replay") -> "Replay | None":
+        """For a plan: the rehearsal of the run that this call would continue, if it is one."""
+        return None
+
+    def launch(self, live: "Execution") -> None:
+        """Go live. It must end in an answer, a wait, or a place in line for a slot."""
+        raise NotImplementedError
+
+    def wake(self, live: "Execution") -> None:
+        """The deadline of its wait has come."""
+        raise NotImplementedError
+
+    def abandon(self, live: "Execution") -> None:
+        if self.number and not self.answered:
+            live.ledger.add(ev.CallCancelled(call=self.number))

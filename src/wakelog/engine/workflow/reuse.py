@@ -1,0 +1,86 @@
+"""The reuse rule: whether the record at a call's address may answer it."""
+
+from collections.abc import Iterable
+
+from wakelog.engine.record.log import RunLog
+from wakelog.engine.workflow.recorded import was_past
+from wakelog.engine.workflow.request import Request
+from wakelog.model.events import Difference, OnEdit
+from wakelog.model.history import CallRecord
+from wakelog.model.values import Captured
+
+EARLIER_WORK_RAN_AGAIN = "work before it ran again"
+
+
+def matching_record(request: Request, log: RunLog, on_edit: OnEdit) -> CallRecord | None:
+    """The record that still stands for `request`. If none does, `request` is told why."""
+    branch = request.branch
+    record = branch.recorded and branch.recorded.calls.get(request.ordinal)
+    if not record:
+        if log.history.calls and was_past(branch, request.ordinal, log.history):
+            differs(request, Difference(f"the call to {request.name} is new"))
+        return None
+    if record.superseded is not None:
+        request.why = record.superseded
+        return None
+    start = record.start
+    if start.seq <= branch.mark:
+        request.why = EARLIER_WORK_RAN_AGAIN
+        return None
+    if start.name != request.name or start.kind != request.kind:
+        why = f"{record} is recorded where the code now calls {request.name}"
+        differs(request, Difference(why, start.call))
+        return None
+    if record.arguments != request.digest:
+        why = f"the arguments of {record} changed{_changed_names(request, record, log)}"
+    elif record.code != request.code and on_edit != "keep":
+        why = f"the code of {record} changed"
+        request.occurrence = start.occurrence
+    else:
+        return record
+    differs(request, Difference(why, start.call, request.digest, request.code))
+    return None
+
+
+def differs(request: Request, difference: Difference) -> None:
+    request.difference, request.why = difference, difference.why
+
+
+def _changed_names(request: Request, record: CallRecord, log: RunLog) -> str:
+    old, new = log.payloads.read(record.start.payload), request.arguments.tree
+    names = [
+        name
+        for name in old | new
+        if name not in old
+        or name not in new
+        or Captured(old[name]).digest() != Captured(new[name]).digest()
+    ]
+    return f" ({', '.join(names)})" if names else ""
+
+
+class Occurrences:
+    """Numbers equal calls, for idempotency keys and child ids.
+
+    A call that has a record keeps its number. The others take the lowest free one, which after an
+    edit is the number that the same call had at its old address.
+    """
+
+    def __init__(self) -> None:
+        self._taken: set[tuple[str, str, int]] = set()
+        self._lowest: dict[tuple[str, str], int] = {}
+
+    def keep(self, records: Iterable[CallRecord]) -> None:
+        for record in records:
+            self._taken.add((record.start.name, record.arguments, record.start.occurrence))
+
+    def assign(self, requests: list[Request]) -> None:
+        for request in requests:
+            if request.occurrence is not None:
+                self._taken.add((request.name, request.digest, request.occurrence))
+        for request in requests:
+            if request.occurrence is None:
+                key = request.name, request.digest
+                number = self._lowest.get(key, 0)
+                while (*key, number) in self._taken:
+                    number += 1
+                request.occurrence, self._lowest[key] = number, number + 1

@@ -1,0 +1,1 @@
+"""What wakelog records: events, statuses, errors and values. Nothing here does I/O."""

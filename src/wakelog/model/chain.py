@@ -1,0 +1,69 @@
+"""The hash chain: each event's hash is SHA-256 of the previous hash and the event's own bytes."""
+
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import msgspec
+
+from wakelog.model.errors import StorageError
+from wakelog.model.events import AnyEvent, Event
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(AnyEvent).decode
+
+
+class Entry(NamedTuple):
+    """An event as stored."""
+
+    seq: int
+    body: bytes
+    hash: bytes
+    inline: bytes | None  # the payload, if it is small enough to sit beside its event
+
+    def line(self) -> bytes:
+        """The event's line in journal.jsonl: its body, with the hash as the last key."""
+        return b'%s,"hash":"%s"}' % (self.body[:-1], self.hash.hex().encode())
+
+
+class Head(NamedTuple):
+    seq: int = 0
+    hash: bytes = bytes(32)
+
+
+def link(event: Event, inline: bytes | None, after: Head | Entry) -> Entry:
+    """Number `event` and chain it."""
+    event.seq = after.seq + 1
+    try:
+        body = _encode(event)
+    except UnicodeEncodeError:
+        body = _encode(_without_surrogates(msgspec.to_builtins(event)))
+    return Entry(event.seq, body, sha256(after.hash + body).digest(), inline)
+
+
+def unlink(entry: Entry, after: Head | Entry, run_id: str) -> Event:
+    """Check that `entry` continues the chain, and read its event."""
+    if entry.seq != after.seq + 1 or sha256(after.hash + entry.body).digest() != entry.hash:
+        raise StorageError(
+            f"The journal of run {run_id} is damaged: event {after.seq + 1} does not match its "
+            "hash. Restore the store from a backup."
+        )
+    return parse(entry, run_id)
+
+
+def parse(entry: Entry, run_id: str) -> Event:
+    try:
+        event: Event = _decode(entry.body)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StorageError(f"Event {entry.seq} of run {run_id} is damaged: {error}.") from None
+    return event
+
+
+def valid_text(text: str) -> str:
+    """`text` with lone surrogates, which UTF-8 cannot carry, spelled as escapes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _without_surrogates(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_surrogates(item) for key, item in value.items()}
+    return valid_text(value) if isinstance(value, str) else value

@@ -1,0 +1,40 @@
+"""Durations as users give them: a timedelta, seconds, or text such as "1h 30m"."""
+
+import re
+from datetime import timedelta
+from typing import TypeAlias
+
+from wakelog.model.errors import UsageError
+
+Duration: TypeAlias = timedelta | float | str
+
+MAX_SECONDS = 100 * 365 * 86400
+
+# pytimeparse2 also takes "1:30", which is ambiguous, and reads "1.2.3s" as zero.
+_NUMBER = r"(\d+(\.\d+)?|\.\d+)"
+_UNAMBIGUOUS = rf"[+-]?({_NUMBER}|({_NUMBER}\s*[a-z]+[\s,]*)+)"
+
+
+def to_seconds(duration: Duration, what: str) -> float:
+    """Read `duration`; `what` names the setting in the error if it cannot be used."""
+    seconds: object = duration
+    if isinstance(duration, timedelta):
+        seconds = duration.total_seconds()
+    elif isinstance(duration, str):
+        seconds = _parse(" ".join(duration.lower().split()))
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:
+        raise UsageError(
+            f"{what} is {duration!r}, which is not a duration. "
+            'Give a timedelta, a number of seconds, or text such as "90s", "1h 30m" or "30 days".'
+        )
+    if seconds < 0:
+        raise UsageError(f"{what} is {duration!r}, but a duration cannot be negative.")
+    if seconds > MAX_SECONDS:
+        raise UsageError(f"{what} is {duration!r}, but a duration can be 100 years at most.")
+    return float(seconds)
+
+
+def _parse(text: str) -> object:
+    import pytimeparse2
+
+    return pytimeparse2.parse(text) if re.fullmatch(_UNAMBIGUOUS, text) else None

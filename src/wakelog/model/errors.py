@@ -1,0 +1,87 @@
+"""Every error that wakelog raises, or asks a step to raise."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class WakelogError(Exception):
+    """The base of wakelog's errors."""
+
+
+class UsageError(WakelogError, ValueError):
+    """An argument or setting that cannot be used. Nothing was run because of it."""
+
+
+class UnstorableValue(UsageError, TypeError):
+    """A value that could not come back from the journal as it went in."""
+
+
+class NotFound(UsageError, LookupError):
+    """No such store, run, call or workflow."""
+
+
+class Conflict(WakelogError):
+    """The request contradicts what is already recorded."""
+
+
+class Busy(WakelogError):
+    """Another live process owns the run."""
+
+
+class NotFinished(WakelogError):
+    """The run has no result to give."""
+
+
+class NondeterminismError(WakelogError):
+    """A workflow body did something that a replay could not repeat."""
+
+
+class StepError(WakelogError):
+    """Stands in for a recorded failure whose class is not loaded."""
+
+
+class StepTimeout(WakelogError, TimeoutError):
+    """An attempt ran past its step's `timeout`."""
+
+
+class Expired(WakelogError, TimeoutError):
+    """Nobody answered before the deadline."""
+
+
+class Refusal(WakelogError):
+    """Raised by a `check` to turn a result down. The next attempt gets the text as feedback."""
+
+
+class Blocked(WakelogError):
+    """Raised by a step when only a person can fix its environment."""
+
+
+class StorageError(WakelogError):
+    """The store cannot be read or written: it is full, damaged, newer, or not a wakelog store."""
+
+
+class LeaseLost(Busy):
+    """This process no longer owns the run, so it may neither write nor start a step."""
+
+
+class UnreadableValue(WakelogError):
+    """A recorded value that the loaded code cannot rebuild."""
+
+
+def did_you_mean(given: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(given, list(known), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def summarize(error: BaseException) -> str:
+    """The exception's class and message, followed by the first few members of a group."""
+    try:
+        message = str(error)
+    except Exception:
+        message = repr(error.args)
+    if isinstance(error, BaseExceptionGroup):
+        members = [summarize(member) for member in error.exceptions[:3]]
+        more = len(error.exceptions) - len(members)
+        message = f"{error.message}: {'; '.join(members)}" + (f"; {more} more" if more else "")
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

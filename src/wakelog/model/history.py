@@ -1,0 +1,245 @@
+"""A run's state, folded from its events. Loading a run and running it live use the same fold."""
+
+import bisect
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from wakelog.model import events as ev
+from wakelog.model.budget import Budget, Spent
+
+CallState: TypeAlias = Literal["open", "succeeded", "failed", "blocked", "cancelled"]
+
+
+class CallRecord:
+    """Everything recorded about one call."""
+
+    __slots__ = (
+        "arguments",
+        "attempts",
+        "code",
+        "failures",
+        "last_failure",
+        "outcome",
+        "start",
+        "state",
+        "superseded",
+    )
+
+    def __init__(self, start: ev.CallStarted) -> None:
+        self.start = start
+        self.arguments = start.arguments
+        self.code = start.code
+        self.state: CallState = "open"
+        self.outcome: ev.CallEvent | None = None  # the event whose payload answers the call
+        self.attempts = 1
+        self.failures = 0  # counted against `retries`; a resume that retries starts again at 0
+        self.last_failure: ev.AttemptFailed | None = None
+        self.superseded: str | None = None  # why
+
+    def __str__(self) -> str:
+        return f"call {self.start.call} ({self.start.name})"
+
+    def reopen(self) -> None:
+        self.state, self.outcome, self.failures = "open", None, 0
+
+
+class Inbox:
+    """Signals that no current `receive` has consumed, oldest first."""
+
+    def __init__(self) -> None:
+        self.sent: dict[int, ev.SignalSent] = {}
+        self._taken: set[int] = set()
+        self._queues: dict[str, list[int]] = defaultdict(list)
+
+    def add(self, signal: ev.SignalSent) -> None:
+        self.sent[signal.seq] = signal
+        self.give_back(signal.seq)
+
+    def take(self, number: int) -> None:
+        self._taken.add(number)
+
+    def give_back(self, number: int) -> None:
+        self._taken.discard(number)
+        heapq.heappush(self._queues[self.sent[number].name], number)
+
+    def oldest(self, name: str) -> ev.SignalSent | None:
+        queue = self._queues[name]
+        while queue and queue[0] in self._taken:
+            heapq.heappop(queue)
+        return self.sent[queue[0]] if queue else None
+
+
+class History:
+    created: ev.RunCreated
+    workflow: ev.Origin
+    arguments: str  # the payload that holds the workflow's arguments
+
+    def __init__(self) -> None:
+        self.calls: dict[int, CallRecord] = {}
+        self.inbox = Inbox()
+        self.drawn: dict[tuple[str, str, int], bool | float | str] = {}
+        self.labels: dict[str, str] = {}  # branch -> payload
+        self.raised_joins: dict[str, int] = {}  # address of a `parallel` -> seq
+        self.modules: set[str] = set()  # every name the workflow's module has had
+        self.budget: Budget | None = None
+        self.spent = Spent()
+        self.child_calls: dict[str, CallRecord] = {}  # the latest for each child run
+        self.child_spent: dict[str, Spent] = {}
+        self.last_stop: ev.RunStopped | None = None
+        self.fatal: tuple[int, ...] = ()  # failures that ended the run and await a retry
+        self.cleanup: tuple[int, ...] = ()
+        self.succeeded_seq = 0
+        self.cancel: ev.CancelRequested | None = None
+        self.interruptions = 0  # since the last progress
+        self.since: int | None = None
+        self._spent_seqs = [0]
+        self._spent_totals = [self.spent]
+
+    def apply(self, event: ev.Event) -> None:
+        handler = _HANDLERS.get(type(event))
+        if handler:
+            handler(self, event)
+
+    def current(self) -> Iterator[CallRecord]:
+        return (record for record in self.calls.values() if record.superseded is None)
+
+    def spent_at(self, seq: int) -> Spent:
+        return self._spent_totals[bisect.bisect_right(self._spent_seqs, seq) - 1]
+
+    def _spend(self, seq: int, usd: float, tokens: int, calls: int) -> None:
+        self.spent = self.spent.plus(usd, tokens, calls)
+        self._spent_seqs.append(seq)
+        self._spent_totals.append(self.spent)
+
+    def _return_signal(self, record: CallRecord) -> None:
+        if isinstance(record.outcome, ev.CallSucceeded) and record.outcome.signal is not None:
+            self.inbox.give_back(record.outcome.signal)
+
+    def _run_created(self, event: ev.RunCreated) -> None:
+        self.created, self.fatal = event, event.retry
+        self._configure(event)
+
+    def _configure(self, event: ev.RunCreated | ev.RunStarted) -> None:
+        if event.workflow:
+            self.workflow = event.workflow
+            self.modules.add(event.workflow.module)
+        if event.payload:
+            self.arguments = event.payload
+        self.budget = event.budget or self.budget
+        self.since = event.since or self.since
+
+    def _run_started(self, event: ev.RunStarted) -> None:
+        self._configure(event)
+        self.fatal = self.cleanup = ()
+        self.cancel = None
+        if event.explicit and self.last_stop and self.last_stop.status == "blocked":
+            self.interruptions = 0
+        self.last_stop = None
+        for call in event.retry:
+            self.calls[call].reopen()
+
+    def _run_interrupted(self, event: ev.RunInterrupted) -> None:
+        self.interruptions += 1
+
+    def _run_stopped(self, event: ev.RunStopped) -> None:
+        self.last_stop = event
+        if event.status == "failed":
+            self.fatal, self.cleanup = event.failed_calls, event.cleanup
+        elif event.status == "succeeded":
+            self.succeeded_seq = event.seq
+        if event.status in ("succeeded", "failed"):
+            self.cancel = None  # it came too late
+
+    def _cancel_requested(self, event: ev.CancelRequested) -> None:
+        self.cancel = event
+
+    def _signal_sent(self, event: ev.SignalSent) -> None:
+        self.inbox.add(event)
+
+    def _branch_named(self, event: ev.BranchNamed) -> None:
+        self.labels[event.branch] = event.payload or ""
+
+    def _value_drawn(self, event: ev.ValueDrawn) -> None:
+        self.drawn[event.branch, event.key, event.count] = event.value
+
+    def _calls_superseded(self, event: ev.CallsSuperseded) -> None:
+        for call in event.calls:
+            record = self.calls[call]
+            if record.superseded is None:
+                record.superseded = event.why
+                self._return_signal(record)
+        if event.join is not None:
+            self.raised_joins[event.join] = event.seq
+
+    def _call_started(self, event: ev.CallStarted) -> None:
+        self.calls[event.call] = CallRecord(event)
+        if event.kind == "step":
+            self._spend(event.seq, 0, 0, 1)
+        elif event.child:
+            self.child_calls[event.child] = self.calls[event.call]
+
+    def _attempt_started(self, event: ev.AttemptStarted) -> None:
+        record = self.calls[event.call]
+        record.state, record.attempts, record.code = "open", event.attempt, event.code
+
+    def _attempt_failed(self, event: ev.AttemptFailed) -> None:
+        record = self.calls[event.call]
+        record.last_failure = event
+        record.failures += 1
+        if event.then == "fail":
+            record.state, record.outcome = "failed", event
+        elif event.then == "block":
+            record.state = "blocked"
+        self.interruptions = 0
+
+    def _call_succeeded(self, event: ev.CallSucceeded) -> None:
+        record = self.calls[event.call]
+        record.state, record.outcome = "succeeded", event
+        if event.signal is not None:
+            self.inbox.take(event.signal)
+        self.interruptions = 0
+
+    def _call_cancelled(self, event: ev.CallCancelled) -> None:
+        record = self.calls[event.call]
+        self._return_signal(record)
+        record.state, record.outcome = "cancelled", None
+
+    def _call_resolved(self, event: ev.CallResolved) -> None:
+        record = self.calls[event.call]
+        self.fatal = tuple(call for call in self.fatal if call != event.call)
+        if event.arguments is not None:
+            record.arguments, record.code = event.arguments, event.code or ""
+        if event.action == "retry":
+            self._return_signal(record)
+            record.reopen()
+        elif event.payload:
+            record.state = "failed" if event.action == "fail" else "succeeded"
+            record.outcome = event
+
+    def _usage_reported(self, event: ev.UsageReported) -> None:
+        amounts = event.usd, event.tokens, event.calls
+        self._spend(event.seq, *amounts)
+        if child := self.calls[event.call].start.child:
+            self.child_spent[child] = self.child_spent.get(child, Spent()).plus(*amounts)
+
+
+_HANDLERS: dict[type[ev.Event], Callable[[History, Any], None]] = {
+    ev.RunCreated: History._run_created,
+    ev.RunStarted: History._run_started,
+    ev.RunInterrupted: History._run_interrupted,
+    ev.RunStopped: History._run_stopped,
+    ev.CancelRequested: History._cancel_requested,
+    ev.SignalSent: History._signal_sent,
+    ev.BranchNamed: History._branch_named,
+    ev.ValueDrawn: History._value_drawn,
+    ev.CallsSuperseded: History._calls_superseded,
+    ev.CallStarted: History._call_started,
+    ev.AttemptStarted: History._attempt_started,
+    ev.AttemptFailed: History._attempt_failed,
+    ev.CallSucceeded: History._call_succeeded,
+    ev.CallCancelled: History._call_cancelled,
+    ev.CallResolved: History._call_resolved,
+    ev.UsageReported: History._usage_reported,
+}

@@ -1,0 +1,26 @@
+"""Names that users choose: of runs, workflows, steps, signals and patches."""
+
+from wakelog.model.errors import UsageError
+
+MAX_NAME_LENGTH = 200
+
+
+def check_name(name: object, what: str) -> str:
+    if (
+        not isinstance(name, str)
+        or not 0 < len(name) <= MAX_NAME_LENGTH
+        or not name.isprintable()
+        or name != name.strip()
+    ):
+        raise UsageError(
+            f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters with no space at either "
+            f"end, not {name!r:.80}."
+        )
+    return name
+
+
+def check_run_id(run_id: object) -> str:
+    name = check_name(run_id, "A run id")
+    if name.startswith("-"):
+        raise UsageError(f'A run id cannot begin with a dash, as "{name}" does.')
+    return name

@@ -1,0 +1,138 @@
+"""Cutting a value's JSON into parts, so that what repeats within a run is stored once.
+
+A part is a stretch of JSON text in which a NUL byte and 32 more bytes stand for the part with that
+SHA-256. JSON never holds a raw NUL, so joining is plain substitution. Cuts follow the value's
+structure, which lets a message returned by one step be the same part as the list item passed to the
+next. Long lists and strings are grouped at boundaries chosen by their content, so that appending or
+prepending leaves the other groups as they were.
+"""
+
+import re
+from collections.abc import Callable, Container, Iterator
+from hashlib import sha256
+from math import inf
+from typing import Any
+from zlib import crc32
+
+from wakelog.model.values.encoding import MAX_BYTES, Captured, to_json
+
+SHARED_BYTES = 512  # anything smaller costs less to repeat than to refer to
+SPLIT_BYTES = 4096  # anything smaller stays in one piece
+LARGE_BYTES = 1 << 20  # this much new data stays in one piece too, and goes to a blob
+
+_REFERENCE = re.compile(rb"\x00(.{32})", re.DOTALL)
+_GROUP_WEIGHT = 1024
+_REFERENCE_WEIGHT = 128
+_MAX_GROUP_PIECES = 2048
+
+# Each byte is mapped to one of four symbols, and text is cut where five of them spell the anchor:
+# about once in 1,024 bytes, found at the speed of bytes.find().
+_SYMBOLS = bytes(sha256(bytes([byte])).digest()[0] % 4 for byte in range(256))
+_ANCHOR = bytes([0, 1, 2, 3, 1])
+
+
+class Splitter:
+    """Splits one run's values. `stored` says which parts the run already has."""
+
+    def __init__(self, stored: Container[bytes]) -> None:
+        self._stored = stored
+        self._shortened: dict[bytes, bytes] = {}  # hash of a long text -> the reference to it
+        self._passed_over: set[bytes] = set()
+
+    def split(self, value: Captured) -> tuple[bytes, dict[bytes, bytes]]:
+        """The value's text with references, and the new parts that it needs."""
+        parts: dict[bytes, bytes] = {}
+        return self._shorten(value.tree, value.json, parts), parts
+
+    def _shorten(self, tree: Any, text: bytes, parts: dict[bytes, bytes]) -> bytes:
+        if len(text) < SHARED_BYTES:
+            return text
+        whole = sha256(text).digest()
+        if len(text) < SPLIT_BYTES or whole in self._stored:
+            return self._refer(whole, text, parts)
+        known = self._shortened.get(whole)
+        if known and known[1:] in self._stored:
+            return known
+        own: dict[bytes, bytes] = {}
+        short = self._group(list(self._pieces(tree, text, own)), own)
+        if sum(len(own[digest]) for digest in own.keys() - self._passed_over) >= LARGE_BYTES:
+            # If these parts turn up again the value is growing, and is split after all.
+            self._passed_over.update(own)
+            return self._refer(whole, text, parts)
+        parts.update(own)
+        if len(short) < SHARED_BYTES:
+            return short
+        self._shortened[whole] = self._refer(sha256(short).digest(), short, parts)
+        return self._shortened[whole]
+
+    def _refer(self, digest: bytes, text: bytes, parts: dict[bytes, bytes]) -> bytes:
+        if digest not in self._stored:
+            parts[digest] = text
+        return b"\0" + digest
+
+    def _pieces(self, tree: Any, text: bytes, parts: dict[bytes, bytes]) -> Iterator[bytes]:
+        if isinstance(tree, str):
+            for chunk in _chunks(text):
+                small = len(chunk) < SHARED_BYTES
+                yield chunk if small else self._refer(sha256(chunk).digest(), chunk, parts)
+        elif isinstance(tree, list):
+            lead = b"["
+            for item in tree:
+                yield lead + self._shorten(item, to_json(item), parts)
+                lead = b","
+            yield b"]"
+        else:
+            lead = b"{"
+            for key, item in tree.items():
+                yield lead + to_json(key) + b":" + self._shorten(item, to_json(item), parts)
+                lead = b","
+            yield b"}"
+
+    def _group(self, pieces: list[bytes], parts: dict[bytes, bytes]) -> bytes:
+        """Fold runs of pieces into parts, level by level. Each level's open end stays in place."""
+        tail = b""
+        while len(pieces) > 4:
+            groups, start = [], 0
+            for end, piece in enumerate(pieces, 1):
+                closes = crc32(piece) % _GROUP_WEIGHT < (
+                    _REFERENCE_WEIGHT if 0 in piece else len(piece)
+                )
+                if (closes and end - start > 1) or end - start >= _MAX_GROUP_PIECES:
+                    text = b"".join(pieces[start:end])
+                    groups.append(self._refer(sha256(text).digest(), text, parts))
+                    start = end
+            pieces, tail = groups, b"".join(pieces[start:]) + tail
+        return b"".join(pieces) + tail
+
+
+def _chunks(text: bytes) -> Iterator[bytes]:
+    symbols, start = text.translate(_SYMBOLS), 0
+    while start < len(text):
+        end = symbols.find(_ANCHOR, start + SHARED_BYTES, start + SPLIT_BYTES)
+        end = start + SPLIT_BYTES if end < 0 else end
+        yield text[start:end]
+        start = end
+
+
+def references(text: bytes) -> list[bytes]:
+    return _REFERENCE.findall(text)
+
+
+def join(text: bytes, read_part: Callable[[bytes], bytes], enough: float = inf) -> bytes:
+    """The JSON that `text` stands for, or more than `enough` bytes of its start.
+
+    Raises ValueError if it is longer than any value can be.
+    """
+    if 0 not in text:
+        return text
+    joined: list[bytes] = []
+    pending, size = [text], 0
+    while pending and size - len(joined) <= enough:
+        pieces = _REFERENCE.split(pending.pop())
+        joined.append(pieces[0])
+        size += len(pieces[0]) + 1
+        if size > 2 * MAX_BYTES:
+            raise ValueError("it expands past the limit on a value's size")
+        for index in range(len(pieces) - 1, 0, -2):
+            pending += pieces[index], read_part(pieces[index - 1])
+    return b"".join(joined)

@@ -1,0 +1,24 @@
+"""The value codec: Python values to JSON trees and back, with their exact types.
+
+Plain JSON stands for itself. Anything else is an object with the key "$", which names its kind;
+a dict of the user's that has such a key is itself tagged, so data can never pose as a tag. There is
+no pickle, and decoding neither imports a module nor calls a constructor that was not registered.
+"""
+
+from wakelog.model.values.classes import Classes, module_name, register
+from wakelog.model.values.decoding import rebuild
+from wakelog.model.values.display import plain, preview
+from wakelog.model.values.encoding import MAX_BYTES, Captured, capture, capture_fields
+
+__all__ = [
+    "MAX_BYTES",
+    "Captured",
+    "Classes",
+    "capture",
+    "capture_fields",
+    "module_name",
+    "plain",
+    "preview",
+    "rebuild",
+    "register",
+]

@@ -1,0 +1,100 @@
+"""Naming classes, and finding them again among those already loaded."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeVar
+
+from wakelog.model.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Converter(NamedTuple):
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+CONVERTERS: dict[type, Converter] = {}
+
+
+def register(cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+    """Let values of exactly `cls` be stored: `encode` makes one storable, `decode` undoes it."""
+    if not isinstance(cls, type) or not callable(encode) or not callable(decode):
+        raise UsageError("register() takes a class and two functions, encode and decode.")
+    CONVERTERS[cls] = Converter(encode, decode)
+
+
+def module_name(name: str) -> str:
+    """The name that a module has when imported, even if it is running as `__main__`."""
+    if name != "__main__":
+        return name
+    main = sys.modules[name]
+    if spec := getattr(main, "__spec__", None):
+        return str(spec.name)
+    return PurePath(getattr(main, "__file__", None) or name).stem
+
+
+class Classes:
+    """The classes that one run's values refer to.
+
+    `home` is the namespace of the workflow's module and `home_names` is every name that module has
+    had, so that its classes are found after the file is moved, renamed or loaded again.
+    """
+
+    def __init__(
+        self, home: Mapping[str, Any] | None = None, home_names: Collection[str] = ()
+    ) -> None:
+        self._home = home or {}
+        self._home_names = home_names
+        self._known: dict[str, type] = {}
+
+    def name(self, cls: type) -> str:
+        name = f"{module_name(cls.__module__)}:{cls.__qualname__}"
+        self._known[name] = cls
+        return name
+
+    def find(self, name: str) -> type | None:
+        cls = self._known.get(name) or self._search(*name.split(":", 1))
+        if cls:
+            self._known[name] = cls
+        return cls
+
+    def _search(self, module: str, qualname: str) -> type | None:
+        modules = [module]
+        if module in self._home_names and self._home:
+            if cls := _lookup(self._home, qualname):
+                return cls
+            modules.append(module_name(self._home.get("__name__", module)))
+        loaded = sys.modules.get("__main__" if module == module_name("__main__") else module)
+        if loaded and (cls := _lookup(vars(loaded), qualname)):
+            return cls
+        # Classes made in a function, or by `Model[int]`, have no path from their module.
+        found = [
+            cls
+            for cls in _all_classes()
+            if cls.__qualname__ == qualname and module_name(cls.__module__) in modules
+        ]
+        return found[-1] if found else None
+
+
+def _lookup(namespace: Mapping[str, Any], qualname: str) -> type | None:
+    # Through vars(), since a module's __getattr__ may import.
+    for part in qualname.split("."):
+        found = namespace.get(part)
+        if not isinstance(found, type):
+            return None
+        namespace = vars(found)
+    return found
+
+
+def _all_classes() -> Iterator[type]:
+    """Every loaded class; among siblings, oldest first."""
+    queue: list[type] = [object]
+    seen: set[int] = set()
+    for cls in queue:
+        subclasses: list[type] = type.__subclasses__(cls)
+        fresh = [sub for sub in subclasses if id(sub) not in seen]
+        seen.update(map(id, fresh))
+        queue += fresh
+        yield cls

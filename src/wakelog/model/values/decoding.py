@@ -1,0 +1,94 @@
+"""From a JSON tree to a Python value."""
+
+import dataclasses
+import enum
+from typing import Any
+
+from wakelog.model.errors import UnreadableValue, summarize
+from wakelog.model.values import objects, scalars
+from wakelog.model.values.classes import CONVERTERS, Classes
+from wakelog.model.values.paths import Trouble
+
+
+def rebuild(tree: Any, classes: Classes, owner: object, root: str = "result") -> Any:
+    """A fresh copy of a captured value. `owner` and `root` are as for `capture`."""
+    try:
+        return _decode(tree, classes)
+    except Trouble as trouble:
+        raise UnreadableValue(
+            f"{owner}: cannot rebuild {trouble.path(root)}: {trouble.why}."
+        ) from None
+
+
+def _decode(tree: Any, classes: Classes) -> Any:
+    cls = type(tree)
+    if cls is not dict and cls is not list:
+        return tree
+    if cls is dict and "$" in tree:
+        try:
+            return _tagged(tree, classes)
+        except Trouble:
+            raise
+        except Exception as error:
+            raise Trouble(summarize(error)) from None
+    copy = tree.copy()
+    for key, item in tree.items() if cls is dict else enumerate(tree):
+        if type(item) is dict or type(item) is list:
+            try:
+                copy[key] = _decode(item, classes)
+            except Trouble as trouble:
+                raise trouble.at_key(key) from None
+    return copy
+
+
+def _fields(tree: dict[str, Any], classes: Classes) -> dict[str, Any]:
+    values = {}
+    for name, item in tree.items():
+        try:
+            values[name] = _decode(item, classes)
+        except Trouble as trouble:
+            raise trouble.at_field(name) from None
+    return values
+
+
+def _tagged(tree: dict[str, Any], classes: Classes) -> Any:
+    tag, body = tree["$"], tree["v"]
+    if reduction := scalars.BY_TAG.get(tag):
+        return reduction.restore(_decode(body, classes))
+    if collection := {"dict": dict, "set": set, "frozenset": frozenset}.get(tag):
+        return collection(_decode(body, classes))
+    cls = classes.find(tree["class"])
+    if tag == "exception":
+        return _exception(tree, cls, classes)
+    if cls is None:
+        raise Trouble(
+            f"the class {tree['class']} is not loaded. Import it at the top of the workflow's file"
+        )
+    if tag == "registered" and cls in CONVERTERS:
+        return CONVERTERS[cls].decode(_decode(body, classes))
+    if tag == "enum" and issubclass(cls, enum.Enum):
+        return cls(body) if isinstance(body, int) else cls[body]
+    if tag == "dataclass" and dataclasses.is_dataclass(cls):
+        attributes = _fields(tree.get("attributes", {}), classes)
+        return objects.build_dataclass(cls, _fields(body, classes), attributes)
+    if tag == "namedtuple" and objects.is_named_tuple(cls):
+        return objects.build_named_tuple(cls, _fields(body, classes))
+    if tag == "model" and objects.is_model(cls):
+        values = _fields(body, classes)
+        for name in tree.get("adapted", ()):
+            values[name] = objects.field_adapter(cls, name).validate_python(values[name])
+        extra, private = (_decode(tree.get(key), classes) for key in ("extra", "private"))
+        return objects.build_model(cls, values, tree.get("unset", []), extra, private)
+    raise Trouble(f'{tree["class"]} was stored as "{tag}", which the loaded class is not')
+
+
+def _exception(tree: dict[str, Any], cls: type | None, classes: Classes) -> BaseException:
+    summary = _decode(tree["summary"], classes)
+    try:
+        state = _decode(tree["v"], classes), _fields(tree["attributes"], classes)
+    except Trouble:
+        cls, state = None, ([], {})
+    error: BaseException = objects.build_exception(cls, *state, summary)
+    if "cause" in tree:
+        error.__cause__ = _decode(tree["cause"], classes)
+    return error

@@ -1,0 +1,132 @@
+"""One run's payloads: split into parts, compressed, and checked against their digests when read."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import msgspec
+
+from wakelog.model import parts
+from wakelog.model.errors import StorageError
+from wakelog.model.values import MAX_BYTES, Captured
+from wakelog.model.values.display import close_json
+from wakelog.storage.interfaces import Part, Storage
+
+# The first byte of stored data says how the rest is held.
+_RAW, _ZSTD = b"r", b"z"
+_CACHED_PARTS = 4096
+
+
+class Packed(NamedTuple):
+    """A payload ready to be committed with its event."""
+
+    digest: str
+    inline: bytes
+    parts: Sequence[tuple[bytes, bytes]]  # the digest and text of each part that is new to the run
+
+
+class Payloads:
+    def __init__(self, storage: Storage, run_id: str) -> None:
+        self._storage = storage
+        self._run_id = run_id
+        self._inline: dict[str, bytes] = {}
+        self._stored: set[bytes] = set()
+        self._splitter: parts.Splitter | None = None
+        self._cache: dict[bytes, bytes] = {}
+
+    def pack(self, value: Captured) -> Packed:
+        """The caller must commit what it packs, in order: later payloads refer to these parts."""
+        text = value.json
+        if len(text) < parts.SHARED_BYTES:
+            return Packed(sha256(text).hexdigest(), _RAW + text, ())
+        if self._splitter is None:
+            self._stored |= self._storage.journal.part_digests(self._run_id)
+            self._splitter = parts.Splitter(self._stored)
+        text, new = self._splitter.split(value)
+        self._stored.update(new)
+        return Packed(sha256(text).hexdigest(), _RAW + text, list(new.items()))
+
+    def adopt(self, source: "Payloads", digest: str) -> Packed:
+        """Pack a payload of another run as it is, with the parts that it needs."""
+        text = source._root(digest)
+        new, pending = [], parts.references(text)
+        while pending:
+            if (part := pending.pop()) not in self._stored:
+                self._stored.add(part)
+                new.append((part, source._part(part)))
+                pending += parts.references(new[-1][1])
+        return Packed(digest, _RAW + text, new)
+
+    def prepare(self, packed: Packed) -> list[Part]:
+        """The rows for a payload's parts. Blobs are written now, before any event names them."""
+        rows = []
+        for digest, text in packed.parts:
+            data = _compress(text)
+            if len(text) >= parts.LARGE_BYTES:
+                rows.append(Part(digest, None, self._storage.blobs.put(data)))
+            else:
+                rows.append(Part(digest, data, None))
+        return rows
+
+    def note(self, digest: str, inline: bytes) -> None:
+        """Remember what was stored beside an event."""
+        self._inline[digest] = inline
+
+    def read(self, digest: str | None) -> Any:
+        """The JSON tree of the payload that an event names."""
+        try:
+            return msgspec.json.decode(parts.join(self._root(digest or ""), self._part))
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(digest or "", str(error)) from None
+
+    def read_start(self, digest: str | None, size: int) -> Any:
+        """Like `read`, but with the value cut off after about `size` bytes."""
+        text = parts.join(self._root(digest or ""), self._part, size)
+        return msgspec.json.decode(close_json(text[:size]) if len(text) > size else text)
+
+    def _root(self, digest: str) -> bytes:
+        return self._checked(self._inline.get(digest), digest)
+
+    def _part(self, digest: bytes) -> bytes:
+        if text := self._cache.get(digest):
+            return text
+        part = self._storage.journal.part(self._run_id, digest)
+        data = part and (self._storage.blobs.get(part.blob) if part.blob else part.data)
+        text = self._checked(data, digest.hex())
+        if len(text) <= parts.SPLIT_BYTES:
+            if len(self._cache) >= _CACHED_PARTS:
+                self._cache.clear()
+            self._cache[digest] = text
+        return text
+
+    def _checked(self, data: bytes | None, digest: str) -> bytes:
+        if not data:
+            raise self._damaged(digest, "it is missing")
+        text = data[1:] if data.startswith(_RAW) else _decompress(data)
+        if text is None or sha256(text).hexdigest() != digest:
+            raise self._damaged(digest, "it does not match its digest")
+        return text
+
+    def _damaged(self, digest: str, why: str) -> StorageError:
+        return StorageError(
+            f"Run {self._run_id} in {self._storage.location} has a damaged payload, "
+            f"{digest[:12]}: {why}. Restore the store from a backup."
+        )
+
+
+def _compress(text: bytes) -> bytes:
+    import zstandard
+
+    compressed = zstandard.compress(text, 1)
+    return _ZSTD + compressed if len(compressed) < len(text) else _RAW + text
+
+
+def _decompress(data: bytes) -> bytes | None:
+    import zstandard
+
+    try:
+        if data.startswith(_ZSTD) and 0 <= zstandard.frame_content_size(data[1:20]) <= MAX_BYTES:
+            return zstandard.decompress(data[1:])
+    except zstandard.ZstdError:
+        pass
+    return None

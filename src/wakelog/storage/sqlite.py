@@ -1,0 +1,223 @@
+"""The embedded journal: SQLite in WAL mode, synced at every commit."""
+
+import json
+import threading
+from collections import deque
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import apsw
+
+from wakelog.model.chain import Entry
+from wakelog.model.errors import LeaseLost
+from wakelog.model.rows import RunRow
+from wakelog.storage import sqlite_database as database
+from wakelog.storage.interfaces import Batch, Part
+
+T = TypeVar("T")
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_NOW = "unixepoch('subsec')"
+_KEY = "(SELECT key FROM runs WHERE id = ?)"
+
+_SELECT_ROWS = f"SELECT {', '.join(RunRow._fields[:-1])}, lease_until - {_NOW} FROM runs"
+_SELECT_EVENTS = f"SELECT seq, body, hash, inline FROM events WHERE run = {_KEY}"
+_SELECT_ENTRIES = f"{_SELECT_EVENTS} AND seq > ? ORDER BY seq LIMIT ?"
+# The fence: no row unless the writer still owns the run.
+_SELECT_KEY_IF_OWNER = """
+    SELECT key, (SELECT max(seq) FROM events WHERE run = key) FROM runs WHERE id = ? AND owner = ?
+"""
+_RENEW_IF_OWNER = f"UPDATE runs SET lease_until = {_NOW} + ? WHERE id = ? AND owner = ?"
+
+
+class _Append:
+    """An owner's batch on its way into a shared commit."""
+
+    __slots__ = ("batch", "outcome", "owner")
+
+    def __init__(self, batch: Batch, owner: str) -> None:
+        self.batch = batch
+        self.owner = owner
+        self.outcome: bool | BaseException | None = None
+
+
+class SqliteJournal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._write_lock, self._read_lock = threading.Lock(), threading.Lock()
+        self._appends: deque[_Append] = deque()
+        try:
+            if not path.exists():
+                database.create(path)
+            self._writer = database.connect(path)
+            try:
+                database.migrate(self._writer, path)
+                self._reader = database.connect(path)  # so that reads never wait for a sync
+            except BaseException:
+                self._writer.close()
+                raise
+        except apsw.Error as error:
+            raise database.translate(error, path) from None
+
+    def close(self) -> None:
+        with self._write_lock, self._read_lock:
+            self._reader.close()
+            self._writer.close()
+
+    def append_if_owner(self, batch: Batch, owner: str) -> bool:
+        append = _Append(batch, owner)
+        self._appends.append(append)
+        with self._write_lock:
+            # Whoever gets the lock commits for every thread that queued behind the last sync.
+            if append.outcome is None:
+                group = [self._appends.popleft() for _ in range(len(self._appends))]
+                try:
+                    outcomes = self._transact(self._append_group, group)
+                except BaseException as error:
+                    lost = database.translate(apsw.IOError("the commit was cut short"), self._path)
+                    outcomes = [error if isinstance(error, Exception) else lost] * len(group)
+                    raise
+                finally:
+                    for member, outcome in zip(group, outcomes, strict=True):
+                        member.outcome = outcome
+        if isinstance(append.outcome, BaseException):
+            raise append.outcome
+        return bool(append.outcome)
+
+    def _append_group(self, group: list[_Append]) -> list[bool | BaseException]:
+        outcomes: list[bool | BaseException] = []
+        for append in group:
+            batch = append.batch
+            found = self._writer.execute(_SELECT_KEY_IF_OWNER, (batch.run_id, append.owner)).get
+            if found is None:
+                outcomes.append(LeaseLost(f"Another process has taken over run {batch.run_id}."))
+            elif found[1] + 1 != batch.entries[0].seq:
+                outcomes.append(False)
+            else:
+                self._write(found[0], batch)
+                outcomes.append(True)
+        return outcomes
+
+    def append_locked(
+        self, run_id: str, after_seq: int, decide: Callable[[RunRow | None, list[Entry]], Batch]
+    ) -> None:
+        def append() -> None:
+            execute = self._writer.execute
+            rows = execute(f"{_SELECT_ROWS} WHERE id = ?", (run_id,)).fetchall()
+            later = execute(_SELECT_ENTRIES, (run_id, after_seq, -1)).fetchall()
+            batch = decide(_run_row(rows[0]) if rows else None, list(map(Entry._make, later)))
+            if batch.entries:
+                self._write(execute(f"SELECT {_KEY}", (run_id,)).get, batch)
+
+        with self._write_lock:
+            self._transact(append)
+
+    def renew_if_owner(self, run_id: str, owner: str, lease_seconds: float) -> bool:
+        with self._write_lock:
+            self._transact(self._writer.execute, _RENEW_IF_OWNER, (lease_seconds, run_id, owner))
+            return self._writer.changes() == 1
+
+    def _transact(self, work: Callable[..., T], *args: Any) -> T:
+        writer = self._writer
+        try:
+            try:
+                writer.execute("BEGIN IMMEDIATE")
+                result = work(*args)
+                writer.execute("COMMIT")
+            except BaseException:
+                if writer.in_transaction:
+                    writer.execute("ROLLBACK")
+                raise
+        except apsw.Error as error:
+            raise database.translate(error, self._path) from None
+        return result
+
+    def _write(self, key: int | None, batch: Batch) -> None:
+        if batch.changes:
+            key = self._write_row(key, batch)
+        if batch.parts:
+            self._writer.executemany(
+                "INSERT INTO parts VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                [(key, *part) for part in batch.parts],
+            )
+        self._writer.executemany(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?)", [(key, *entry) for entry in batch.entries]
+        )
+
+    def _write_row(self, key: int | None, batch: Batch) -> int:
+        columns, slots = list(batch.changes), ["?"] * len(batch.changes)
+        values = [
+            (value - _EPOCH) // _MICROSECOND if isinstance(value, datetime) else value
+            for value in batch.changes.values()
+        ]
+        if "owner" in batch.changes:
+            columns.append("lease_until")
+            slots.append(f"{_NOW} + ?")
+            values.append(batch.lease_seconds if batch.changes["owner"] else None)
+        names, marks = ", ".join(columns), ", ".join(slots)
+        if key is None:
+            insert = f"INSERT INTO runs ({names}, id) VALUES ({marks}, ?)"
+            self._writer.execute(insert, (*values, batch.run_id))
+            return self._writer.last_insert_rowid()
+        self._writer.execute(f"UPDATE runs SET ({names}) = ({marks}) WHERE key = ?", (*values, key))
+        return key
+
+    def _read(self, query: str, *values: Any) -> list[Any]:
+        try:
+            with self._read_lock:
+                return self._reader.execute(query, values).fetchall()
+        except apsw.Error as error:
+            raise database.translate(error, self._path) from None
+        except UnicodeDecodeError as error:
+            raise database.translate(apsw.CorruptError(str(error)), self._path) from None
+
+    def row(self, run_id: str) -> RunRow | None:
+        rows = self._read(f"{_SELECT_ROWS} WHERE id = ?", run_id)
+        return _run_row(rows[0]) if rows else None
+
+    def rows(
+        self,
+        *,
+        statuses: Collection[str] | None = None,
+        parent: str | None = None,
+        prefix: str | None = None,
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        filters: dict[str, tuple[str, ...]] = {"true": ()}
+        if statuses is not None:
+            filters["status IN (SELECT value FROM json_each(?))"] = (json.dumps(list(statuses)),)
+        if parent is not None:
+            filters["parent = ?"] = (parent,)
+        if prefix is not None:
+            filters["id >= ? AND id < ?"] = (prefix, prefix + "\U0010ffff")
+        query = f"{_SELECT_ROWS} WHERE {' AND '.join(filters)} ORDER BY key DESC LIMIT ?"
+        values = [value for values in filters.values() for value in values]
+        return list(map(_run_row, self._read(query, *values, -1 if limit is None else limit)))
+
+    def entries(self, run_id: str, after_seq: int = 0, limit: int | None = None) -> list[Entry]:
+        rows = self._read(_SELECT_ENTRIES, run_id, after_seq, -1 if limit is None else limit)
+        return list(map(Entry._make, rows))
+
+    def last_entry(self, run_id: str) -> Entry | None:
+        rows = self._read(f"{_SELECT_EVENTS} ORDER BY seq DESC LIMIT 1", run_id)
+        return Entry._make(rows[0]) if rows else None
+
+    def part(self, run_id: str, digest: bytes) -> Part | None:
+        query = f"SELECT digest, data, blob FROM parts WHERE run = {_KEY} AND digest = ?"
+        rows = self._read(query, run_id, digest)
+        return Part._make(rows[0]) if rows else None
+
+    def part_digests(self, run_id: str) -> set[bytes]:
+        return {
+            row[0] for row in self._read(f"SELECT digest FROM parts WHERE run = {_KEY}", run_id)
+        }
+
+
+def _run_row(values: tuple[Any, ...]) -> RunRow:
+    return RunRow._make(
+        _EPOCH + value * _MICROSECOND if name.endswith("_at") and value is not None else value
+        for name, value in zip(RunRow._fields, values, strict=True)
+    )

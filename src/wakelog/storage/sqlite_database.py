@@ -1,0 +1,94 @@
+"""Creating, checking, migrating and connecting to the embedded store's database file."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import apsw
+
+from wakelog.model.errors import StorageError
+from wakelog.storage.files import sync_folder
+
+APPLICATION_ID = int.from_bytes(b"wklg")
+MIGRATIONS = Path(__file__).with_name("sqlite_migrations")
+
+_LOCK_POLL_SECONDS = 0.001  # SQLite's own back-off would starve beside a run that commits nonstop
+_LOCK_POLLS = 30_000
+
+
+def translate(error: apsw.Error, path: Path) -> StorageError:
+    match error:
+        case apsw.FullError():
+            what = "is on a full disk. Make room, then resume"
+        case apsw.IOError():
+            what = f"cannot be read or written ({error}). If the disk is full, make room and resume"
+        case apsw.BusyError():
+            what = "has been locked by another process for over 30 seconds"
+        case apsw.ReadOnlyError() | apsw.CantOpenError() | apsw.PermissionsError():
+            what = f"cannot be opened for writing ({error}). Check its permissions"
+        case apsw.ConnectionClosedError():
+            what = "is closed"
+        case _:
+            what = f"is damaged ({error}). Restore it from a backup"
+    return StorageError(f"The store {path.parent} {what}.")
+
+
+def connect(path: Path) -> apsw.Connection:
+    connection = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)
+    connection.set_busy_handler(_wait_for_lock)
+    # fullfsync matters on macOS, where a plain fsync stops at the drive's cache.
+    connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+    return connection
+
+
+def _wait_for_lock(polls: int) -> bool:
+    time.sleep(_LOCK_POLL_SECONDS)
+    return polls < _LOCK_POLLS
+
+
+def create(path: Path) -> None:
+    """Build the database under another name first, so that nobody ever opens half of one."""
+    handle, draft = tempfile.mkstemp(prefix=f"{path.name}-new-", dir=path.parent)
+    os.close(handle)
+    try:
+        connection = connect(Path(draft))
+        try:
+            connection.pragma("auto_vacuum", "incremental")  # cannot be turned on later
+            connection.pragma("application_id", APPLICATION_ID)
+            migrate(connection, path)
+            connection.pragma("journal_mode", "wal")
+        finally:
+            connection.close()
+        os.link(draft, path)
+        sync_folder(path.parent)
+    except FileExistsError:
+        pass  # another process was quicker
+    finally:
+        Path(draft).unlink()
+
+
+def migrate(connection: apsw.Connection, path: Path) -> None:
+    """Refuse a database that is not ours or is newer, and bring an older one up to date."""
+    if connection.pragma("application_id") != APPLICATION_ID:
+        raise StorageError(
+            f"{path.parent} is not a wakelog store, or is damaged: {path.name} was not written by "
+            "wakelog. It was left as it is."
+        )
+    scripts = sorted(MIGRATIONS.glob("*.sql"))
+    if connection.pragma("user_version") == len(scripts):
+        return
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        version = connection.pragma("user_version")  # again, now that nobody else can migrate
+        if version > len(scripts):
+            raise StorageError(
+                f"The store {path.parent} has format {version}, and this wakelog reads up to "
+                f"{len(scripts)}. It was written by a newer version: upgrade wakelog."
+            )
+        for script in scripts[version:]:
+            connection.execute(script.read_text(encoding="utf-8"))
+        connection.execute(f"PRAGMA user_version = {len(scripts)}; COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")

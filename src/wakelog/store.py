@@ -1,0 +1,296 @@
+"""The Store: the one object that users hold."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self, get_args
+
+from wakelog.engine import driver, opening, operations, overview, run
+from wakelog.engine.execution import Runtime
+from wakelog.engine.fork import fork
+from wakelog.engine.opening import Intent
+from wakelog.engine.plan import Plan, plan
+from wakelog.engine.record import ownership
+from wakelog.engine.record.log import Appender, RunLog, unknown_run
+from wakelog.engine.run import Event, Progress, Run
+from wakelog.engine.workflow.definition import Workflow, check_workflow, defined_workflow
+from wakelog.model.budget import Budget
+from wakelog.model.durations import Duration, to_seconds
+from wakelog.model.errors import UsageError, did_you_mean
+from wakelog.model.events import Action, OnEdit, Status
+from wakelog.model.names import check_run_id
+from wakelog.model.rows import RunRow
+from wakelog.model.values import Classes
+from wakelog.storage.location import open_storage
+
+Until = Literal["idle", "done"]
+OnProgress = Callable[[Progress], None]
+
+_MIN_LEASE_SECONDS = 0.2
+_CANCEL_WAIT_SECONDS = 10
+
+
+def open(
+    location: str | os.PathLike[str] | None = None, *, create: bool = True, lease: Duration = 20
+) -> "Store":
+    """Open a store, setting it up on first use.
+
+    Args:
+        location: A folder. Defaults to $WAKELOG_STORE, else the nearest `.wakelog/` at or above
+            the working directory.
+        create: With False, raise `NotFound` instead of making a new store.
+        lease: How long a frozen or unreachable owner keeps its runs. Shorter means quicker
+            takeover, and more risk of losing a run during a long pause.
+    """
+    lease_seconds = to_seconds(lease, "The lease")
+    if lease_seconds < _MIN_LEASE_SECONDS:
+        raise UsageError(f"The lease must be at least {_MIN_LEASE_SECONDS} s, not {lease!r}.")
+    return Store(Runtime(open_storage(location, create=create), lease_seconds))
+
+
+class Store:
+    """Runs and their journals. Get one from `wakelog.open`; it may be shared between threads."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._storage = runtime.storage
+        self.location = runtime.storage.location
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.location}>"
+
+    def close(self) -> None:
+        self._runtime.keeper.close()
+        self._storage.journal.close()
+
+    def run(
+        self,
+        workflow: Workflow[..., Any],
+        args: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        budget: Budget | None = None,
+        until: Until = "idle",
+        on_progress: OnProgress | None = None,
+    ) -> Run:
+        """Start a run, or continue the one with this id, keeping what its edited steps recorded.
+
+        With `until="idle"` it returns when the run needs a person, a signal or a sleep of over a
+        minute; with `"done"` it stays. A workflow's failure is raised by `Run.result`, not here.
+        """
+        intent = Intent(on_edit="keep", arguments=args, budget=budget, until=until)
+        return driver.block_on(lambda: self._run(workflow, run_id, intent, on_progress))
+
+    async def run_async(
+        self,
+        workflow: Workflow[..., Any],
+        args: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        budget: Budget | None = None,
+        until: Until = "idle",
+        on_progress: OnProgress | None = None,
+    ) -> Run:
+        """`run`, with the steps on the caller's event loop."""
+        intent = Intent(
+            on_edit="keep", arguments=args, budget=budget, until=until, shares_loop=True
+        )
+        return await self._run(workflow, run_id, intent, on_progress)
+
+    async def _run(
+        self,
+        workflow: Workflow[..., Any],
+        run_id: str | None,
+        intent: Intent,
+        on_progress: OnProgress | None,
+    ) -> Run:
+        driver.refuse_in_workflow()
+        run_id = opening.new_run_id() if run_id is None else check_run_id(run_id)
+        log = RunLog.load(self._storage, run_id, missing_ok=True)
+        return await driver.execute(
+            self._runtime, log, check_workflow(workflow), intent, on_progress
+        )
+
+    def resume(
+        self,
+        run_id: str,
+        workflow: Workflow[..., Any] | None = None,
+        *,
+        args: Mapping[str, Any] | None = None,
+        on_edit: OnEdit = "rerun",
+        at: int | None = None,
+        retry_failed: bool = False,
+        budget: Budget | None = None,
+        until: Until = "idle",
+        on_progress: OnProgress | None = None,
+    ) -> Run:
+        """Replay a run against today's code, and do whatever its record cannot answer.
+
+        `args` replaces the named arguments, `at` redoes the work from a call, and `retry_failed`
+        also tries the failures that the workflow handled.
+        """
+        intent = _resuming(args, on_edit, at, retry_failed, budget=budget, until=until)
+        return driver.block_on(lambda: self._resume(run_id, workflow, intent, on_progress))
+
+    async def resume_async(
+        self,
+        run_id: str,
+        workflow: Workflow[..., Any] | None = None,
+        *,
+        args: Mapping[str, Any] | None = None,
+        on_edit: OnEdit = "rerun",
+        at: int | None = None,
+        retry_failed: bool = False,
+        budget: Budget | None = None,
+        until: Until = "idle",
+        on_progress: OnProgress | None = None,
+    ) -> Run:
+        """`resume`, with the steps on the caller's event loop."""
+        intent = _resuming(
+            args, on_edit, at, retry_failed, budget=budget, until=until, shares_loop=True
+        )
+        return await self._resume(run_id, workflow, intent, on_progress)
+
+    async def _resume(
+        self,
+        run_id: str,
+        workflow: Workflow[..., Any] | None,
+        intent: Intent,
+        on_progress: OnProgress | None,
+    ) -> Run:
+        driver.refuse_in_workflow()
+        return await driver.execute(
+            self._runtime, *self._load(run_id, workflow), intent, on_progress
+        )
+
+    def plan(
+        self,
+        run_id: str,
+        workflow: Workflow[..., Any] | None = None,
+        *,
+        args: Mapping[str, Any] | None = None,
+        on_edit: OnEdit = "rerun",
+        at: int | None = None,
+        retry_failed: bool = False,
+    ) -> Plan:
+        """What `resume` would reuse and where it would restart. Runs no step and writes nothing."""
+        intent, (log, chosen) = (
+            _resuming(args, on_edit, at, retry_failed),
+            self._load(run_id, workflow),
+        )
+        return driver.in_thread(lambda: plan(log, chosen, intent)).result()
+
+    def _load(
+        self, run_id: str, workflow: Workflow[..., Any] | None
+    ) -> tuple[RunLog, Workflow[..., Any]]:
+        log = RunLog.load(self._storage, check_run_id(run_id))
+        if workflow is None:
+            return log, defined_workflow(log.history.workflow)
+        return log, check_workflow(workflow)
+
+    def fork(self, run_id: str, *, at: int, new_id: str | None = None) -> Run:
+        """Copy the record before call `at` into a new, queued run. Resume that to go on."""
+        new_id = opening.new_run_id() if new_id is None else check_run_id(new_id)
+        if at is None:
+            raise UsageError("A fork needs at=, the number of the first call to leave out.")
+        fork(self._storage, check_run_id(run_id), new_id, at)
+        return self.get(new_id)
+
+    def get(self, run_id: str) -> Run:
+        return run.stored(self._storage, self._row(run_id), Classes(), read_now=True)
+
+    def _row(self, run_id: str) -> RunRow:
+        if row := self._storage.journal.row(check_run_id(run_id)):
+            return row
+        raise unknown_run(self._storage, run_id)
+
+    def runs(
+        self,
+        status: Status | Iterable[Status] | None = None,
+        limit: int | None = None,
+        *,
+        prefix: str | None = None,
+    ) -> list[Run]:
+        """Runs, newest first. `prefix` keeps those whose id starts with it."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
+            raise UsageError(f"limit must be a whole number from 0, not {limit!r}.")
+        wanted: set[str] = set(get_args(Status))
+        if status is not None:
+            known, wanted = wanted, {status} if isinstance(status, str) else set(status)
+            for name in wanted - known:
+                raise UsageError(f'There is no status "{name}".{did_you_mean(str(name), known)}')
+        # Only a look at its owner tells a running run from an interrupted one.
+        needs_a_look = len(wanted & {"running", "interrupted"}) == 1
+        rows = self._storage.journal.rows(
+            statuses=None if status is None else wanted | ({"running"} if needs_a_look else set()),
+            prefix=prefix and check_run_id(prefix),
+            limit=None if needs_a_look else limit,
+        )
+        runs = (run.stored(self._storage, row, Classes(), read_now=False) for row in rows)
+        return [found for found in runs if found.status in wanted][:limit]
+
+    def events(self, run_id: str, *, after: int = 0) -> list[Event]:
+        """The run's journal, or the part of it after a sequence number. The chain is checked."""
+        reader = Appender(self._storage, self._row(run_id).id)
+        entries = self._storage.journal.entries(run_id, max(0, after - 1))
+        if after > 0 and entries:
+            reader.head, *entries = entries
+        reader.follow(entries)
+        return list(map(Event, entries))
+
+    def describe(self, run_id: str, *, calls: bool = True) -> dict[str, Any]:
+        """The run as plain JSON, as `wakelog show --json` prints it. Needs none of its classes."""
+        log, events = RunLog(self._storage, check_run_id(run_id)), []
+        while True:  # until the row and the events are of the same moment
+            events += log.read()
+            row = self._row(run_id)
+            if (row.stop_seq or 0) <= log.head.seq:
+                return overview.describe(log, row, events if calls else None)
+
+    def cancel(self, run_id: str) -> Run:
+        """Stop a run and its children. A live owner is given a few seconds to comply."""
+        operations.cancel_tree(self._storage, check_run_id(run_id), operations.operator())
+        deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
+        while ownership.has_live_owner(self._row(run_id)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return self.get(run_id)
+
+    def signal(self, run_id: str, name: str, value: Any = None) -> None:
+        """Send a value to a `receive` of this name, which need not be waiting yet."""
+        operations.signal(self._storage, check_run_id(run_id), name, value)
+
+    def resolve(
+        self,
+        run_id: str,
+        call: int | None = None,
+        *,
+        action: Action,
+        result: Any = operations.NO_RESULT,
+        note: str | None = None,
+    ) -> None:
+        """Record a decision on a blocked or failed call. The next resume acts on it.
+
+        `retry` runs it again, `keep` accepts its refused or outdated result, `result` gives it
+        one, and `fail` raises its failure in the workflow.
+        """
+        operations.resolve(self._storage, check_run_id(run_id), call, action, result, note)
+
+
+def _resuming(
+    args: Mapping[str, Any] | None, on_edit: OnEdit, at: int | None, retry_failed: bool, **more: Any
+) -> Intent:
+    return Intent(
+        explicit=True,
+        revive=True,
+        arguments=args,
+        on_edit=on_edit,
+        at=at,
+        retry_failed=retry_failed,
+        **more,
+    )
