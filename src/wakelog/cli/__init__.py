@@ -1,1 +1,43 @@
-"""The command line."""
+"""The command line: a thin face over Store."""
+
+import os
+import sys
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from wakelog import WakelogError
+from wakelog.cli import deciding, reading, running
+from wakelog.cli.app import BAD_INPUT, app
+from wakelog.cli.output import complain
+
+__all__ = ["deciding", "main", "reading", "running"]
+
+_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    try:
+        status = app(_command_first(sys.argv[1:]), exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        usage = " ".join(["wakelog", *(error.command_chain or ()), "--help"])
+        complain(f'{str(error).strip()} See "{usage}".')
+        status = BAD_INPUT
+    except WakelogError as error:
+        complain(str(error))
+        status = BAD_INPUT
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except BrokenPipeError:  # `wakelog log RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status)
+
+
+def _command_first(words: list[str]) -> list[str]:
+    """Let `--store` and `--json` stand before the command as well as after it."""
+    for index, word in enumerate(words):
+        if not word.startswith(("--store", "--json")) and words[index - 1 : index] != ["--store"]:
+            return [word, *words[:index], *words[index + 1 :]]
+    return words

@@ -1,16 +1,16 @@
 """How an execution ends, and the event that says so."""
 
 import asyncio
+import traceback
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from wakelog.engine.workflow import failures
+from wakelog.engine.workflow import failures, guard
 from wakelog.engine.workflow.replay import Replay
 from wakelog.model import events as ev
 from wakelog.model.errors import StepError, UnreadableValue, UsageError, summarize
 from wakelog.model.values import Captured, Classes, capture, capture_fields, rebuild
-from wakelog.model.values.objects import traceback_text
 
 
 @dataclass
@@ -38,8 +38,28 @@ def interrupted(error: BaseException) -> Ending:
 
 def capture_failure(error: BaseException, classes: Classes, **more: Any) -> Captured:
     """The payload of a failed attempt or run."""
-    fields = {"error": error, "traceback": traceback_text(error), **more}
+    fields = {
+        "error": error,
+        "traceback": _traceback(error),
+        "raised_at": _raised_at(error),
+        **more,
+    }
     return capture_fields(fields, classes, "A failure")
+
+
+def _traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def _raised_at(error: BaseException) -> str | None:
+    """The innermost line of the user's own code."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for frame, line in reversed(frames):
+        if not guard.is_library(frame):
+            return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+    return None
 
 
 def of_workflow(replay: Replay) -> Ending | None:

@@ -32,7 +32,6 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
         "workflow": row.workflow,
         "goal": row.goal,
         "source": history.workflow.source,
-        "module": history.workflow.module,
         "arguments": plain(log.payloads.read(history.arguments)),
         "parent": row.parent,
         "forked_from": history.created.forked_from,
@@ -42,6 +41,7 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
         "budget": history.budget and vars(history.budget),
         "difference": stop.difference.why if stop and stop.difference else None,
         "traceback": failure.get("traceback"),
+        "raised_at": failure.get("raised_at"),
         "bad_input": bool(stop and stop.bad_input),
         "next": _next_command(log, row),
     }
@@ -78,11 +78,11 @@ def _call(
         attempt["outcome"] = attempt["outcome"] or (
             state if attempt is attempts[-1] else "interrupted"
         )
-    arguments = plain(log.payloads.read_start(start.payload, _PREVIEW_BYTES))
+    arguments = log.payloads.read_start(start.payload, _PREVIEW_BYTES)
     arguments = {k: v for k, v in arguments.items() if v is not None and not k.startswith("^")}
     result = None
     if record.outcome and state == "succeeded":
-        result = preview(plain(log.payloads.read_start(record.outcome.payload, _PREVIEW_BYTES)))
+        result = preview(log.payloads.read_start(record.outcome.payload, _PREVIEW_BYTES))
     return {
         "call": start.call,
         "branch": start.branch,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from wakelog.engine.workflow.replay import ask
 from wakelog.engine.workflow.request import Request
 from wakelog.model.errors import UnstorableValue
-from wakelog.model.values import Classes, capture_fields, plain, preview
+from wakelog.model.values import Classes, capture_fields, preview
 from wakelog.model.values.display import arguments_preview
 
 
@@ -33,8 +33,8 @@ def by_value(value: Any, classes: Classes) -> Name:
         captured = capture_fields({"key": value}, classes, "")
     except UnstorableValue:
         return Name(None, type(value).__name__)
-    shown = plain(captured.tree["key"])
-    return Name(_key(captured.digest()), shown[:80] if isinstance(shown, str) else preview(shown))
+    tree = captured.tree["key"]
+    return Name(_key(captured.digest()), tree[:80] if isinstance(tree, str) else preview(tree))
 
 
 def by_call(awaitable: Any, classes: Classes) -> Name:
@@ -48,7 +48,7 @@ def by_call(awaitable: Any, classes: Classes) -> Name:
         arguments = capture_fields({str(n): found.locals[str(n)] for n in names}, classes, "")
     except UnstorableValue:
         return Name(None, f"{awaitable.__name__}(…)")
-    label = f"{awaitable.__name__}({arguments_preview(plain(arguments.tree))})"
+    label = f"{awaitable.__name__}({arguments_preview(arguments.tree)})"
     return Name(_key(awaitable.__qualname__, arguments.digest()), label)
 
 

@@ -149,14 +149,22 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def is_library(frame: FrameType) -> bool:
+    file = frame.f_globals.get("__file__") or ""
+    return (
+        file.startswith(_STANDARD_LIBRARY)
+        or "site-packages" in file
+        or "dist-packages" in file
+        or _module(frame).startswith("wakelog.")
+    )
+
+
 def _is_users(frame: FrameType | None, home: str) -> bool:
     if frame is None:
         return False
-    package, file = _module(frame).partition(".")[0], frame.f_globals.get("__file__") or ""
-    if package == "wakelog":
-        return _module(frame) in _SPAWNERS and frame.f_code.co_name in ("_run", "_await")
-    installed = file.startswith(_STANDARD_LIBRARY) or "site-packages" in file
-    return package == home or not (installed or "dist-packages" in file)
+    if _module(frame) in _SPAWNERS:
+        return frame.f_code.co_name in ("_run", "_await")
+    return _module(frame).partition(".")[0] == home or not is_library(frame)
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -2,9 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from wakelog.model.chain import valid_text
 from wakelog.model.values.scalars import BY_TAG
 
 
@@ -46,26 +46,51 @@ def _plain_tagged(tree: dict[str, Any], body: Any) -> Any:
             return body
 
 
-def preview(value: Any, width: int = 60) -> str:
-    """A plain value on one short line."""
-    text = valid_text(json.dumps(_head(value, width), ensure_ascii=False))
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
-def _head(value: Any, size: int) -> Any:
-    """As much of `value` as `size` characters could show."""
-    if isinstance(value, dict):
-        return {key: _head(value[key], size) for key, _ in zip(value, range(size), strict=False)}
-    if isinstance(value, list):
-        return [_head(item, size) for item in value[:size]]
-    return value[:size] if isinstance(value, str) else value
+def preview(tree: Any, width: int = 60) -> str:
+    """A stored or plain value on one short line, written much as Python would."""
+    return _fit(_sketch(tree, width), width)
 
 
 def arguments_preview(arguments: dict[str, Any], width: int = 60) -> str:
-    """Plain arguments as they might be typed in a call, sharing about `width` characters."""
-    each = max(16, width // max(1, len(arguments)))
-    text = ", ".join(preview(value, each) for value in arguments.values())
+    """Arguments as they might be typed in a call. The long ones give way to the short."""
+    texts = [_sketch(tree, width) for tree in arguments.values()]
+    each = width
+    while each > 12 and sum(min(len(text), each) + 2 for text in texts) > width + 2:
+        each -= 2
+    return _fit(", ".join(_fit(text, each) for text in texts), width)
+
+
+def _fit(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _sketch(tree: Any, room: int) -> str:
+    """The value's first `room` characters, or a few more."""
+    if isinstance(tree, str):
+        return repr(tree[:room])
+    if isinstance(tree, list):
+        return f"[{_listed((('', item) for item in tree), room)}]"
+    if not isinstance(tree, dict):
+        return repr(tree)
+    tag, body = tree.get("$"), tree.get("v")
+    if tag is None or body is None:
+        return f"{{{_listed(((f'{key!r}: ', item) for key, item in tree.items()), room)}}}"
+    if tag in ("bytes", "bytearray") and isinstance(body, str):
+        return repr(BY_TAG["bytes"].restore(body[: min(room, len(body) // 4) * 4]))
+    if tag in ("dataclass", "namedtuple", "model") and isinstance(body, dict):
+        name = tree["class"].rpartition(":")[2].rpartition(">.")[2]
+        return f"{name}({_listed((('', item) for item in body.values()), room)})"
+    return _sketch(body if tag in ("tuple", "set", "frozenset") else plain(tree), room)
+
+
+def _listed(items: Iterable[tuple[str, Any]], room: int) -> str:
+    texts = []
+    for lead, item in items:
+        if room <= 0:
+            break
+        texts.append(lead + _sketch(item, room - 1))
+        room -= len(texts[-1]) + 2
+    return ", ".join(texts)
 
 
 _TOKEN = re.compile(rb'"(?:[^"\\]|\\u....|\\[^u])*"?|[^"]', re.DOTALL)

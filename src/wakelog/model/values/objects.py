@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-import traceback
 from collections.abc import Collection
 from typing import Any
 
@@ -129,7 +128,3 @@ def _build_validation_error(cls: Any, title: str, *parts: Any) -> Any:
         for i in range(0, len(parts), 4)
     ]
     return cls.from_exception_data(title, lines)
-
-
-def traceback_text(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))

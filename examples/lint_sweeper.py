@@ -1,0 +1,167 @@
+"""Sweep a git repository for lint, and commit the fixes to a branch of their own.
+
+    wakelog run examples/lint_sweeper.py:sweep repo=PATH rules=F,I,UP max_rounds=5
+
+Kill it, or edit a step, and `wakelog resume` carries on from what is recorded. Every step works
+from the commit that was HEAD at the start plus the fixes it is given, so any of them can be
+repeated, and your branch, index and uncommitted work are never touched. Needs git and ruff.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import wakelog
+
+Fixes = dict[str, bytes]  # each fixed file's path and new content
+
+
+@dataclass(frozen=True)
+class Base:
+    repo: Path
+    commit: str
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    path: str
+    code: str
+    message: str
+
+
+def git(repo: Path, *args: str | Path, env: dict[str, str] | None = None) -> bytes:
+    done = subprocess.run(["git", "-C", repo, *args], env=env, capture_output=True)
+    if done.returncode:
+        raise wakelog.Blocked(f"git failed: {done.stderr.decode().strip()}")
+    return done.stdout
+
+
+def git_line(repo: Path, *args: str, env: dict[str, str] | None = None) -> str:
+    return os.fsdecode(git(repo, *args, env=env)).strip()
+
+
+def ruff(folder: Path, rules: str, *args: str, stdin: bytes = b"") -> bytes:
+    program = shutil.which("ruff", path=sysconfig.get_path("scripts")) or shutil.which("ruff")
+    if program is None:
+        raise wakelog.Blocked("ruff is not installed. Run: pip install ruff")
+    command = [program, "check", "--no-cache", "--exit-zero", f"--select={rules}", *args]
+    done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True)
+    if done.returncode:
+        raise wakelog.Blocked(f"ruff failed: {done.stderr.decode().strip()}")
+    return done.stdout
+
+
+@contextmanager
+def scratch_checkout(base: Base, fixes: Fixes) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A temporary copy of the base with the fixes, and the environment that points git at it."""
+    with tempfile.TemporaryDirectory(prefix="lint-sweep-") as scratch:
+        tree = Path(scratch, "tree").resolve()
+        tree.mkdir()
+        env = os.environ | {
+            "GIT_DIR": git_line(base.repo, "rev-parse", "--absolute-git-dir"),
+            "GIT_WORK_TREE": str(tree),
+            "GIT_INDEX_FILE": str(Path(scratch, "index")),
+        }
+        git(tree, "read-tree", "--no-sparse-checkout", base.commit, env=env)
+        git(tree, "checkout-index", "--all", env=env)
+        for path, source in fixes.items():
+            (tree / path).write_bytes(source)
+        yield tree, env
+
+
+@wakelog.step
+def find_base(repo: Path) -> Base:
+    root = Path(git_line(repo, "rev-parse", "--show-toplevel"))
+    return Base(root, git_line(root, "rev-parse", "--verify", "HEAD"))
+
+
+@wakelog.step
+def list_findings(base: Base, fixes: Fixes, rules: str) -> list[Finding]:
+    with scratch_checkout(base, fixes) as (tree, _):
+        report = json.loads(ruff(tree, rules, "--no-fix", "--output-format=json", "."))
+        return sorted(
+            Finding(file.relative_to(tree).as_posix(), item["code"] or "", item["message"])
+            for item in report
+            if not (file := Path(item["filename"])).is_symlink()
+        )
+
+
+@wakelog.step(retries=1, timeout="2 min")
+def fix_file(base: Base, path: str, source: bytes | None, rules: str) -> bytes | None:
+    """The file with ruff's safe fixes, or None if there are none. An agent could go here."""
+    if source is None:
+        source = git(base.repo, "cat-file", "--filters", f"{base.commit}:{path}")
+    fixed = ruff(base.repo, rules, "--fix-only", f"--stdin-filename={path}", stdin=source)
+    return None if fixed == source else fixed
+
+
+@wakelog.step
+def compiles(path: str, source: bytes) -> bool:
+    try:
+        compile(source, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        wakelog.emit(f"{path} would not compile, so it is left as it was: {error}")
+        return False
+    return True
+
+
+@wakelog.step
+def commit(base: Base, fixes: Fixes, rules: str) -> str:
+    """Commit to a new branch and give its name, which a repeat after a crash finds again."""
+    branch = f"lint-sweep-{wakelog.current().idempotency_key[:8]}"
+    if git(base.repo, "branch", "--list", branch):
+        return branch
+    with scratch_checkout(base, fixes) as (tree, env):
+        git(tree, "add", "--update", env=env)
+        contents = git_line(tree, "write-tree", env=env)
+    author = ["-c", "user.name=Lint sweeper", "-c", "user.email=lint-sweeper@localhost"]
+    message = f"Fix lint for the rules {rules}"
+    new = git_line(base.repo, *author, "commit-tree", contents, "-p", base.commit, "-m", message)
+    git(base.repo, "branch", branch, new)
+    return branch
+
+
+async def mend(base: Base, path: str, source: bytes | None, rules: str) -> bytes | None:
+    fixed = await fix_file(base, path, source, rules)
+    return fixed if fixed is not None and await compiles(path, fixed) else None
+
+
+@wakelog.workflow(goal="ruff exits 0 for the chosen rules, and every changed file compiles")
+async def sweep(repo: Path, rules: str = "F,I,UP", max_rounds: int = 5) -> dict:
+    base = await find_base(repo)
+    fixed: Fixes = {}
+    skipped: set[str] = set()
+    seen: set[Finding] = set()
+    rounds = 0
+
+    while True:
+        open_findings = await list_findings(base, fixed, rules)
+        paths = sorted({finding.path for finding in open_findings if finding not in seen})
+        if not paths or rounds >= max_rounds:
+            break
+        rounds += 1
+        seen.update(open_findings)
+        results = await wakelog.parallel(
+            {path: mend(base, path, fixed.get(path), rules) for path in paths}, limit=4
+        )
+        for path, source in results.items():
+            if source is None:
+                skipped.add(path)
+            else:
+                fixed[path] = source
+
+    return {
+        "outcome": "clean" if not open_findings else "capped" if paths else "stuck",
+        "rounds": rounds,
+        "fixed": sorted(fixed),
+        "skipped": sorted(skipped - fixed.keys()),
+        "open": len(open_findings),
+        "branch": await commit(base, fixed, rules) if fixed else None,
+    }

@@ -1,0 +1,51 @@
+"""What all commands share: the app, their common options, and finding a run."""
+
+from importlib.metadata import version
+from typing import Annotated, TypeAlias
+
+from cyclopts import App, Parameter
+
+import wakelog
+
+BAD_INPUT = 2
+EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 1}
+NOT_FINISHED = 3
+
+app = App(
+    name="wakelog",
+    help="Run agent workflows that survive crashes and edits, and read what they did.\n\n"
+    "Exit status: 0 done; 1 the run failed or was cancelled; 2 bad usage or input; "
+    "3 the run is waiting or blocked.",
+    help_format="plaintext",
+    version=lambda: version("wakelog"),
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+
+Location: TypeAlias = Annotated[
+    str | None, Parameter(help="The store's folder. Default: $WAKELOG_STORE, else .wakelog/.")
+]
+Json: TypeAlias = Annotated[bool, Parameter(help="Print JSON.")]
+RunId: TypeAlias = Annotated[str, Parameter(help="The run's id, or a unique prefix of it.")]
+
+
+def open_existing(location: str | None, run: str) -> wakelog.Store:
+    try:
+        return wakelog.open(location, create=False)
+    except wakelog.NotFound as error:
+        raise wakelog.NotFound(
+            f'{str(error).rstrip(".")}, so there is no run "{run}". Name the store with --store.'
+        ) from None
+
+
+def full_id(store: wakelog.Store, prefix: str) -> str:
+    try:
+        return store.get(prefix).id
+    except wakelog.NotFound:
+        matches = [run.id for run in store.runs(prefix=prefix, limit=6)]
+        if not matches:
+            raise
+    if len(matches) > 1:
+        named = ", ".join(matches[:5]) + (", …" if matches[5:] else "")
+        raise wakelog.UsageError(f'"{prefix}" is the start of several run ids: {named}.')
+    return matches[0]

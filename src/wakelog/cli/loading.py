@@ -1,0 +1,64 @@
+"""Loading FILE.py:WORKFLOW."""
+
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from wakelog import NotFound, UsageError, Workflow
+from wakelog.model.errors import did_you_mean, summarize
+
+
+def load_workflow(target: str) -> Workflow[..., Any]:
+    file, colon, name = target.rpartition(":")
+    if not colon or name.endswith(".py"):
+        file, name = target, ""
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        near = (str(Path(file).with_name(other.name)) for other in path.parent.glob("*.py"))
+        raise NotFound(
+            f'There is no file "{file}". A workflow is named as FILE.py:WORKFLOW.'
+            + did_you_mean(file, near if path.name else ())
+        )
+    names = vars(_import(path))
+    workflows = {key: value for key, value in names.items() if isinstance(value, Workflow)}
+    workflows = {value.name: value for value in workflows.values()} | workflows
+    if name in workflows:
+        return workflows[name]
+    if not name and len(set(workflows.values())) == 1:
+        return next(iter(workflows.values()))
+    if name in names:
+        raise UsageError(f'"{name}" in {file} is not decorated with @wakelog.workflow.')
+    hint = did_you_mean(name, workflows) or f" It has: {', '.join(workflows) or 'none'}."
+    problem = f'has no workflow "{name}"' if name else "needs :WORKFLOW after it"
+    raise NotFound(f"{file} {problem}.{hint}")
+
+
+def _import(path: Path) -> ModuleType:
+    """As `import` would with the file's folder, or its package's, first on the path."""
+    root, packages = path.parent, list[str]()
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        packages.insert(0, root.name)
+        root = root.parent
+    sys.path.insert(0, str(root))
+    if packages and path.stem != "__init__":
+        sys.path.append(str(path.parent))  # its siblings, if it was written as a script
+    name = ".".join([*packages, path.stem])
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name = f"wakelog_file_{path.stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Not from cached bytecode, which can miss an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise UsageError(f"{path} does not import{where}: {summarize(error)}") from None
+    return module

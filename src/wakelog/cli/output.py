@@ -1,0 +1,91 @@
+"""Printing. What came from a user or a record is printed as text, never as markup or escapes."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+STYLES = {
+    "succeeded": "green",
+    "failed": "red",
+    "blocked": "red",
+    "running": "cyan",
+    "waiting": "yellow",
+    "interrupted": "yellow",
+}
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def line(*pieces: str | tuple[str, str]) -> "Text":
+    """One line from plain pieces and (text, style) pairs."""
+    from rich.text import Text
+
+    pairs = ((piece, "") if isinstance(piece, str) else piece for piece in pieces)
+    return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="replace")
+    # Into a pipe, nothing is cut or wrapped.
+    return Console(stderr=stderr, width=None if stream.isatty() else 10_000, highlight=False)
+
+
+def say(*lines: "Text | str") -> None:
+    out = console()
+    for text in lines:
+        out.print(line(text) if isinstance(text, str) else text, soft_wrap=True)
+
+
+def note(message: str) -> None:
+    print(printable(message, keep="\n"), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    note(f"wakelog: {message}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def command(words: Iterable[str], location: str | None) -> str:
+    return shlex.join(["wakelog", *words, *(["--store", location] if location else [])])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def cost(spent: Mapping[str, Any]) -> str:
+    usd, tokens = spent["usd"], spent["tokens"]
+    dollars = f"${usd:,.2f}" if round(usd, 2) == usd or usd >= 1 else f"${usd:.4f}"
+    return ", ".join(filter(None, [usd and dollars, tokens and count(tokens, "token")]))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    for unit, size, limit in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
+        if seconds / size < limit:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds / 86400:.1f} days"
+
+
+def local_time(moment: datetime | str) -> str:
+    parsed = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    return parsed.astimezone().strftime("%Y-%m-%d %H:%M:%S")

@@ -1,0 +1,136 @@
+"""The commands that only read: `list`, `show` and `log`."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import wakelog
+from wakelog.cli import output, report
+from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
+from wakelog.model.events import Status
+from wakelog.model.values import preview
+
+_FOLLOW_SECONDS = 0.1
+_DEFAULT_ROWS = 50
+_UNREAD_KEYS = ("seq", "time", "type", "hash", "payload", "arguments", "code", "seed", "ordinal")
+
+
+@app.command(name="list", sort_key=3)
+def list_runs(
+    *,
+    status: Annotated[Status | None, Parameter(help="Only runs with this status.")] = None,
+    limit: Annotated[int | None, Parameter(help="At most this many. A table has 50.")] = None,
+    store: Location = None,
+    json: Json = False,
+) -> None:
+    """List runs, newest first.
+
+    Example: wakelog list --status blocked
+    """
+    is_capped = limit is None and not json
+    try:
+        with wakelog.open(store, create=False) as opened:
+            runs = opened.runs(status, _DEFAULT_ROWS + 1 if is_capped else limit)
+    except wakelog.NotFound as error:
+        output.note(str(error))
+        runs = []
+    if json:
+        output.print_json([_summary(run) for run in runs])
+    elif not runs:
+        output.say("No runs.")
+    else:
+        _print_table(runs[:_DEFAULT_ROWS] if is_capped else runs)
+        if is_capped and runs[_DEFAULT_ROWS:]:
+            output.say("There are older runs; --limit shows more.")
+
+
+def _summary(run: wakelog.Run) -> dict[str, Any]:
+    keys = ("id", "status", "reason", "workflow", "goal", "parent")
+    times = {key: getattr(run, key) for key in ("created_at", "updated_at")}
+    return (
+        {key: getattr(run, key) for key in keys}
+        | {key: moment.isoformat().replace("+00:00", "Z") for key, moment in times.items()}
+        | {"spent": run.spent._asdict()}
+    )
+
+
+def _print_table(runs: list[wakelog.Run]) -> None:
+    rows = [("ID", "STATUS", "WORKFLOW", "STARTED", "SPENT", "REASON")]
+    for run in runs:
+        workflow = run.workflow + " (child)" * bool(run.parent)
+        spent = output.cost(run.spent._asdict()).partition(", ")[0]
+        reason = "" if run.status == "succeeded" else run.reason
+        rows.append(
+            (run.id, run.status, workflow, output.local_time(run.created_at), spent, reason)
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(5)]
+    width = output.console().width
+    lines = []
+    for row in rows:
+        styles = ["dim"] * 5 if row is rows[0] else ["", output.STYLES.get(row[1], ""), "", "", ""]
+        cells = [(f"{row[i]:<{widths[i]}}  ", styles[i]) for i in range(5)]
+        lines.append(output.line(*cells, (row[5], "dim")))
+        lines[-1].rstrip()
+        lines[-1].truncate(max(width, widths[0] + 20), overflow="ellipsis")
+    output.say(*lines)
+
+
+@app.command(sort_key=4)
+def show(
+    run: RunId,
+    /,
+    *,
+    all: Annotated[bool, Parameter(help="Also draw superseded calls.")] = False,
+    store: Location = None,
+    json: Json = False,
+) -> None:
+    """Draw a run's calls as a tree, with attempts, times and cost.
+
+    Example: wakelog show nightly
+    """
+    with open_existing(store, run) as opened:
+        described = opened.describe(full_id(opened, run))
+    if json:
+        output.print_json(described)
+    else:
+        report.print_run(described, store, superseded=all)
+
+
+@app.command(sort_key=5)
+def log(
+    run: RunId,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(help="Go on printing until the run stops.")] = False,
+    store: Location = None,
+    json: Json = False,
+) -> None:
+    """Print a run's journal, one event to a line.
+
+    Example: wakelog log nightly --json > journal.jsonl
+    """
+    with open_existing(store, run) as opened:
+        run_id, last = full_id(opened, run), None
+        while True:
+            # Looked at first, so that the events before a stop are all printed.
+            is_ownerless = not follow or opened.get(run_id).status in ("interrupted", "queued")
+            events = opened.events(run_id, after=last["seq"] if last else 0)
+            for last in events:
+                text = last.line if json else _readable(last)
+                sys.stdout.buffer.write(text.encode() + b"\n")
+            sys.stdout.buffer.flush()
+            if is_ownerless or (last and last["type"] == "run.stopped"):
+                return
+            time.sleep(_FOLLOW_SECONDS)
+
+
+def _readable(event: wakelog.Event) -> str:
+    details = " ".join(
+        f"{key}={preview(value['name'] if key == 'workflow' else value, 200)}"
+        for key, value in event.items()
+        if key not in _UNREAD_KEYS and value != ""
+    )
+    when = output.local_time(event["time"])
+    return output.printable(f"{event['seq']:>5}  {when}  {event['type']:<16}  {details}".rstrip())

@@ -1,0 +1,159 @@
+"""A described run, for a person: its outcome, and its calls as a tree."""
+
+import json
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from wakelog.cli.output import STYLES, command, cost, count, duration, line, local_time, say
+from wakelog.model.values import preview
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+Described: TypeAlias = dict[str, Any]
+
+_MARKS = {"succeeded": "✓", "failed": "✗", "blocked": "!", "running": "▸", "cancelled": "-"}
+_MAX_RESULT_LINES = 40
+
+
+def print_outcome(run: Described, location: str | None) -> None:
+    say(_headline(run), *_outcome(run))
+    if run["status"] == "succeeded":
+        say(line(("Details: ", "dim"), command(["show", run["id"]], location)))
+    else:
+        say(_next(run, location))
+
+
+def print_run(run: Described, location: str | None, *, superseded: bool) -> None:
+    arguments = "  ".join(f"{name}={preview(value)}" for name, value in run["arguments"].items())
+    facts = {
+        "goal": run["goal"],
+        "arguments": arguments,
+        "started": local_time(run["created_at"]),
+        "parent": run["parent"],
+        "forked from": run["forked_from"],
+        "survived": run["interruptions"] and count(run["interruptions"], "interruption"),
+    }
+    say(_headline(run), *(line((f"{k:<12}", "dim"), v) for k, v in facts.items() if v), "")
+    calls = [call for call in run["calls"] if superseded or not call["superseded"]]
+    if calls:
+        say(*_Tree(calls, run["branches"]).lines("", ""), "")
+    if hidden := len(run["calls"]) - len(calls):
+        say(line((f"{count(hidden, 'superseded call')} hidden; --all shows them.", "dim")))
+    say(*_outcome(run), _next(run, location))
+
+
+def _headline(run: Described) -> "Text":
+    totals = [f"{run['executed']} executed", f"{run['reused']} reused", cost(run["spent"])]
+    if run["status"] in ("running", "interrupted") and "calls" in run:  # not counted until it stops
+        totals[:2] = [count(run["spent"]["calls"], "step")]
+    return line(
+        (run["status"], f"bold {STYLES.get(run['status'], '')}"),
+        f"  {run['workflow']}  ",
+        (run["id"], "bold"),
+        (f"  ({', '.join(filter(None, totals))})", "dim"),
+    )
+
+
+def _outcome(run: Described) -> Iterator["Text | str"]:
+    if run["status"] == "succeeded":
+        result = run["result"]
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        if len(text) > 80 and not isinstance(result, str):
+            text = json.dumps(result, indent=2, ensure_ascii=False)
+        lines = [] if result is None else text.split("\n")
+        yield from (shown[:2000] + "…" * (len(shown) > 2000) for shown in lines[:_MAX_RESULT_LINES])
+        if lines[_MAX_RESULT_LINES:]:
+            yield line((f"… {len(lines) - _MAX_RESULT_LINES} more lines; --json has them.", "dim"))
+    else:
+        yield from run["reason"].split("\n")
+        if run["raised_at"] and not run["bad_input"]:
+            yield line((f"  raised at {run['raised_at']}", "dim"))
+
+
+def _next(run: Described, location: str | None) -> "Text":
+    return line(("Next: ", "dim"), (command(run["next"], location), "bold"))
+
+
+class _Tree:
+    def __init__(self, calls: list[Described], labels: dict[str, str]) -> None:
+        self._labels = labels
+        self._width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+        self._digits = len(str(calls[-1]["call"]))
+        # By path: a branch's calls, groups and tasks, and a group's branches, in order of start.
+        self._members: dict[str, dict[Any, Any]] = defaultdict(dict)
+        for call in calls:
+            path = call["branch"]
+            self._members[path][call["call"]] = call
+            while path:
+                parent, _, segment = path.rpartition("/")
+                if ":" in segment:
+                    group = f"{parent}/{segment.partition(':')[0]}"
+                    self._members[group].setdefault(path, path)
+                    path = group
+                self._members[parent].setdefault(path, path)
+                path = parent
+
+    def lines(self, path: str, indent: str) -> Iterator["Text"]:
+        members = list(self._members[path].values())
+        for index, member in enumerate(members, 1):
+            is_last = index == len(members)
+            stem = indent + ("└─ " if is_last else "├─ ") if path else ""
+            below = indent + ("   " if is_last else "│  ") if path else ""
+            if isinstance(member, str) and member not in self._labels:
+                inner = list(self._members[member].values())
+                if len(inner) == 1 and not isinstance(inner[0], str):
+                    member = inner[0]  # a branch of one call needs no line of its own
+            if isinstance(member, str):
+                yield self._row("", stem, (self._title(member), "bold"))
+                yield from self.lines(member, below)
+            else:
+                yield from self._call(member, stem, below)
+
+    def _title(self, path: str) -> str:
+        segment = path.rpartition("/")[2]
+        if segment.isdigit():
+            branches = len(self._members[path])
+            return f"{branches} branch{'es' * (branches != 1)}"
+        return self._labels.get(path) or (f"task {segment[1:]}" if segment[0] == "t" else "branch")
+
+    def _row(self, number: object, stem: str, *pieces: str | tuple[str, str]) -> "Text":
+        return line((f"{number:>{self._digits}}  {stem}", "dim"), *pieces)
+
+    def _call(self, call: Described, stem: str, below: str) -> Iterator["Text"]:
+        attempts, state = call["attempts"], call["state"]
+        seconds = [attempt["seconds"] for attempt in attempts if attempt["seconds"] is not None]
+        facts = [
+            "" if state == "succeeded" else state,
+            f"until {local_time(call['until'])}" if call["until"] and state == "waiting" else "",
+            f"run {call['child']}" if call["child"] else "",
+            count(len(attempts), "attempt") if len(attempts) > 1 else "",
+            duration(sum(seconds)) if seconds else "",
+            cost({key: sum(attempt[key] for attempt in attempts) for key in ("usd", "tokens")}),
+            f"superseded: {call['superseded']}" if call["superseded"] else "",
+        ]
+        mark = (f"{_MARKS.get(state, '…')} ", STYLES.get(state, ""))
+        row = self._row(call["call"], stem, mark, call["name"], f"({call['arguments']})")
+        tail = line((f"  {', '.join(filter(None, facts))}", "dim"))
+        if call["result"] not in (None, "None") and call["kind"] != "race":
+            row += line((" → ", "dim"), call["result"])
+        row.truncate(max(40, self._width - tail.cell_len), overflow="ellipsis")
+        row += tail
+        if call["superseded"]:
+            row.stylize("dim")
+        yield row
+        for attempt in attempts:
+            if attempt["error"] or (attempt["outcome"] != "succeeded" and len(attempts) > 1):
+                what = attempt["error"] or attempt["outcome"]
+                yield self._detail(below, f"attempt {attempt['attempt']}: {what}")
+        for decision in call["decisions"]:
+            why = f": {decision['note']}" if decision["note"] else ""
+            yield self._detail(below, f"resolved by {decision['by']} ({decision['action']}){why}")
+
+    def _detail(self, indent: str, text: str) -> "Text":
+        row = self._row("", indent, (f"    {text}", "yellow"))
+        row.truncate(self._width, overflow="ellipsis")
+        return row
