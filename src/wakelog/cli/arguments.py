@@ -83,7 +83,7 @@ def _read(text: str, annotation: Any) -> Any:
     if annotation is timedelta:
         return timedelta(seconds=to_seconds(text, "it"))
     if origin is typing.Literal or (isinstance(origin, type) and issubclass(origin, enum.Enum)):
-        return _choice(text, members or list(origin))
+        return _choice(text, members or list(annotation))
     is_many = inspect.isclass(origin) and issubclass(origin, Iterable) and _is_plain(origin)
     if text.lstrip().startswith(("[", "{")) and not _is_path(origin):
         return _convert(_json(text), annotation)

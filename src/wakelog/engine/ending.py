@@ -98,8 +98,14 @@ def failed(replay: Replay, error: Exception) -> Ending:
     event = ev.RunStopped(
         status="failed",
         reason=reason,
-        bad_input=isinstance(error, UsageError | UnreadableValue),
+        bad_input=_is_bad_input(error),
         failed_calls=tuple(sorted(calls)),
         cleanup=tuple(failures.steps_after(calls, replay)),
     )
     return Ending(event, capture_failure(error, replay.classes), error=error)
+
+
+def _is_bad_input(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_bad_input, error.exceptions))
+    return isinstance(error, UsageError | UnreadableValue)

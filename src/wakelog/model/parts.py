@@ -24,11 +24,13 @@ _REFERENCE = re.compile(rb"\x00(.{32})", re.DOTALL)
 _GROUP_WEIGHT = 1024
 _REFERENCE_WEIGHT = 128
 _MAX_GROUP_PIECES = 2048
+_MIN_CHUNK_BYTES = 400
+_SAMPLE_BYTES = 1 << 15
 
-# Each byte is mapped to one of four symbols, and text is cut where five of them spell the anchor:
-# about once in 1,024 bytes, found at the speed of bytes.find().
+# Each byte is mapped to one of four symbols, and text is cut where four of them spell the anchor:
+# about once in 256 bytes, found at the speed of bytes.find().
 _SYMBOLS = bytes(sha256(bytes([byte])).digest()[0] % 4 for byte in range(256))
-_ANCHOR = bytes([0, 1, 2, 3, 1])
+_ANCHOR = bytes([0, 1, 2, 3])
 
 
 class Splitter:
@@ -37,7 +39,9 @@ class Splitter:
     def __init__(self, stored: Container[bytes]) -> None:
         self._stored = stored
         self._shortened: dict[bytes, bytes] = {}  # hash of a long text -> the reference to it
-        self._passed_over: set[bytes] = set()
+        # Would-be parts of large values. If they turn up again, the value is one that grows, and
+        # it is split after all.
+        self._met: set[bytes] = set()
 
     def split(self, value: Captured) -> tuple[bytes, dict[bytes, bytes]]:
         """The value's text with references, and the new parts that it needs."""
@@ -54,16 +58,28 @@ class Splitter:
         if known and known[1:] in self._stored:
             return known
         own: dict[bytes, bytes] = {}
-        short = self._group(list(self._pieces(tree, text, own)), own)
-        if sum(len(own[digest]) for digest in own.keys() - self._passed_over) >= LARGE_BYTES:
-            # If these parts turn up again the value is growing, and is split after all.
-            self._passed_over.update(own)
-            return self._refer(whole, text, parts)
+        if isinstance(tree, str) and len(text) >= LARGE_BYTES:
+            ends = (*_chunks(text[:_SAMPLE_BYTES]), *_chunks(text[-_SAMPLE_BYTES:]))
+            if not self._met_before({sha256(chunk).digest() for chunk in ends}):
+                return self._refer(whole, text, parts)
+            short = self._group(list(self._pieces(tree, text, own)), own)
+            self._met.update(own)
+        else:
+            short = self._group(list(self._pieces(tree, text, own)), own)
+            sizes = (len(own[digest]) for digest in own if digest not in self._met)
+            if sum(size for size in sizes if size < LARGE_BYTES) >= LARGE_BYTES:
+                self._met.update(own)
+                return self._refer(whole, text, parts)
         parts.update(own)
         if len(short) < SHARED_BYTES:
             return short
         self._shortened[whole] = self._refer(sha256(short).digest(), short, parts)
         return self._shortened[whole]
+
+    def _met_before(self, digests: set[bytes]) -> bool:
+        met = any(digest in self._met or digest in self._stored for digest in digests)
+        self._met |= digests
+        return met
 
     def _refer(self, digest: bytes, text: bytes, parts: dict[bytes, bytes]) -> bytes:
         if digest not in self._stored:
@@ -73,7 +89,7 @@ class Splitter:
     def _pieces(self, tree: Any, text: bytes, parts: dict[bytes, bytes]) -> Iterator[bytes]:
         if isinstance(tree, str):
             for chunk in _chunks(text):
-                small = len(chunk) < SHARED_BYTES
+                small = len(chunk) < _MIN_CHUNK_BYTES
                 yield chunk if small else self._refer(sha256(chunk).digest(), chunk, parts)
         elif isinstance(tree, list):
             lead = b"["
@@ -108,7 +124,7 @@ class Splitter:
 def _chunks(text: bytes) -> Iterator[bytes]:
     symbols, start = text.translate(_SYMBOLS), 0
     while start < len(text):
-        end = symbols.find(_ANCHOR, start + SHARED_BYTES, start + SPLIT_BYTES)
+        end = symbols.find(_ANCHOR, start + _MIN_CHUNK_BYTES, start + SPLIT_BYTES)
         end = start + SPLIT_BYTES if end < 0 else end
         yield text[start:end]
         start = end

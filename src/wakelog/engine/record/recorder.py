@@ -13,6 +13,7 @@ from wakelog.engine.record.log import Draft, RunLog
 from wakelog.model.errors import LeaseLost, StorageError, WakelogError
 from wakelog.model.events import Event, RunStopped
 from wakelog.model.values import Captured
+from wakelog.storage.interfaces import Batch
 
 _RIDE_SECONDS = 0.04  # how long an event waits for a commit to share before it gets its own
 _RETRY_PAUSES_SECONDS = (0.1, 0.3, 1.0)
@@ -137,12 +138,8 @@ class Recorder:
         while True:
             try:
                 batch = log.batch(drafts, self._lease_seconds)
-                if not self._journal.append_if_owner(batch, self.owner):
-                    stored = self._journal.entries(log.run_id, log.head.seq)
-                    # Our own bytes there mean that an earlier try worked and its reply was lost.
-                    if stored[0].hash != batch.entries[0].hash:
-                        self.committed += log.follow(stored)
-                        return False
+                if not self._append_batch(batch):
+                    return False
                 break
             except StorageError:
                 if (pause := next(pauses, None)) is None:
@@ -151,3 +148,19 @@ class Recorder:
         log.head = batch.entries[-1]
         self.committed.extend([draft.event for draft in drafts])
         return True
+
+    def _append_batch(self, batch: Batch) -> bool:
+        lost = None
+        try:
+            if self._journal.append_if_owner(batch, self.owner):
+                return True
+        except LeaseLost as error:
+            lost = error
+        stored = self._journal.entries(batch.run_id, self.log.head.seq)
+        # Our own bytes there mean that an earlier try worked and only its reply was lost.
+        if stored and stored[0].hash == batch.entries[0].hash:
+            return True
+        if lost:
+            raise lost
+        self.committed += self.log.follow(stored)
+        return False

@@ -1,0 +1,123 @@
+"""A user's folder: one workflow file that can be edited, loaded here, or run in real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import types
+
+PRELUDE = """\
+import asyncio, os, signal, time
+from pathlib import Path
+import wakelog
+
+HERE = Path(__file__).parent
+
+def note(word):
+    with open(HERE / "ran.txt", "a") as file:
+        file.write(f"{word}\\n")
+
+def flag(name):
+    return (HERE / name).exists()
+
+def die_if(name):
+    if flag(name):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+"""
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def types_of(store, run_id):
+    return [event["type"] for event in store.events(run_id)]
+
+
+def calls_of(store, run_id):
+    return store.describe(run_id)["calls"]
+
+
+class Project:
+    def __init__(self, folder, store):
+        self.folder, self.store = folder, store
+        self.file = folder / "flow.py"
+        self._processes = []
+
+    def write(self, source):
+        self.file.write_text(PRELUDE + textwrap.dedent(source))
+        return self
+
+    def edit(self, old, new):
+        text = self.file.read_text()
+        assert old in text
+        self.file.write_text(text.replace(old, new))
+        return self
+
+    def load(self):
+        module = types.ModuleType("flow")
+        module.__file__ = str(self.file)
+        sys.modules["flow"] = module
+        exec(compile(self.file.read_bytes(), self.file, "exec"), vars(module))
+        return module
+
+    def run(self, args=None, **options):
+        return self.store.run(self.load().main, args, run_id="r", **options)
+
+    def resume(self, **options):
+        return self.store.resume("r", self.load().main, **options)
+
+    def ran(self):
+        """What steps have noted since the last look."""
+        path = self.folder / "ran.txt"
+        words = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return words
+
+    def has_noted(self, word):
+        path = self.folder / "ran.txt"
+        return path.exists() and word in path.read_text().splitlines()
+
+    def set(self, name):
+        (self.folder / name).touch()
+
+    def clear(self, name):
+        (self.folder / name).unlink()
+
+    def python(self, *words, **options):
+        options = {"cwd": self.folder, "text": True, "stdin": subprocess.DEVNULL} | options
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        self._processes.append(subprocess.Popen([sys.executable, *map(str, words)], **options))
+        return self._processes[-1]
+
+    def start(self, *words, **options):
+        return self.python("-m", "wakelog", *words, **options)
+
+    def cli(self, *words, status=0, **options):
+        process = self.start(*words, **options)
+        out, err = process.communicate(timeout=150)
+        assert process.returncode == status, out + err
+        assert "Traceback" not in err
+        return types.SimpleNamespace(out=out, err=err)
+
+    def json(self, *words, **options):
+        return json.loads(self.cli(*words, "--json", **options).out)
+
+    def run_until_killed(self, *words):
+        self.cli("run", "flow.py:main", "--id", "r", *words, status=-signal.SIGKILL)
+
+    def end_processes(self):
+        for process in self._processes:
+            if process.poll() is None:
+                os.kill(process.pid, signal.SIGKILL)
+            with process:
+                pass
+        sys.modules.pop("flow", None)

@@ -1,0 +1,244 @@
+"""One owner at a time: leases, fencing, crashes and interruptions."""
+
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+
+import wakelog
+from rig import calls_of, eventually, types_of
+from wakelog.model import clock
+
+WORK = """
+    @wakelog.step
+    async def work(i):
+        note(i)
+        die_if(f"crash {i}")
+        while flag(f"hold {i}"):
+            time.sleep(0.01)  # with the event loop blocked
+        return os.getpid()
+
+    @wakelog.workflow
+    async def main(n=3):
+        return [await work(i) for i in range(n)]
+
+    if __name__ == "__main__":
+        import sys
+        try:
+            with wakelog.open(sys.argv[1], lease=float(sys.argv[2])) as store:
+                print(store.run(main, {"n": 3}, run_id="r").status)
+        except wakelog.Busy:
+            print("busy")
+"""
+
+
+@pytest.fixture
+def work(project):
+    return project.write(WORK)
+
+
+def hold_in_step_one(work, lease):
+    work.set("hold 1")
+    process = work.python("flow.py", ".wakelog", lease)
+    eventually(lambda: work.has_noted("1"))
+    return process
+
+
+def test_eight_processes_start_one_id_in_a_new_store_and_one_executes(work):
+    processes = [work.python("flow.py", "new-store", 20) for _ in range(8)]
+    answers = [process.communicate()[0].strip() for process in processes]
+    assert "succeeded" in answers and set(answers) <= {"succeeded", "busy"}
+    assert work.ran() == ["0", "1", "2"]
+    with wakelog.open("new-store") as store:
+        assert store.run(work.load().main, {}, run_id="r").executed == 0
+        with pytest.raises(wakelog.Conflict, match=r"other arguments \(n\)"):
+            store.run(work.load().main, {"n": 4}, run_id="r")
+
+
+def test_a_blocked_event_loop_keeps_its_lease_and_shows_its_start(work):
+    process = hold_in_step_one(work, lease=1)
+    eventually(lambda: len(calls_of(work.store, "r")) == 2)
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline:
+        with pytest.raises(wakelog.Busy, match=f"process {process.pid}"):
+            work.resume()
+        time.sleep(0.1)
+    work.clear("hold 1")
+    assert process.communicate()[0] == "succeeded\n"
+
+
+def test_a_frozen_owner_can_neither_write_nor_start_a_step_once_thawed(work):
+    process = hold_in_step_one(work, lease=2)
+    eventually(lambda: len(calls_of(work.store, "r")) == 2)
+    seen = len(work.store.events("r"))
+    left = lambda: work.store._storage.journal.row("r").lease_seconds_left  # noqa: E731
+    eventually(lambda: left() > 1.8)  # just after a renewal, so it is frozen holding no lock
+    process.send_signal(signal.SIGSTOP)
+    eventually(lambda: work.store.get("r").status == "interrupted")
+    work.clear("hold 1")
+    pids = work.run().result
+    after_takeover = work.store.events("r")
+    work.ran()
+
+    process.send_signal(signal.SIGCONT)
+    assert process.communicate()[0] == "busy\n"
+    assert (work.ran(), work.store.events("r")) == ([], after_takeover)
+    assert pids[0] == process.pid != pids[1] and after_takeover[seen]["type"] == "run.interrupted"
+
+
+def test_a_dead_owner_is_noticed_at_once_even_as_a_zombie(work):
+    process = hold_in_step_one(work, lease=3600)
+    assert [run.id for run in work.store.runs("running")] == ["r"]
+    process.kill()
+    eventually(lambda: work.store.runs("interrupted"))
+    assert work.store.runs("running") == []
+    work.clear("hold 1")
+    assert work.run().reused == 1
+
+
+def test_a_skewed_clock_steals_no_lease_and_changes_no_order(work, monkeypatch):
+    process, real = hold_in_step_one(work, lease=20), clock.now
+    monkeypatch.setattr(clock, "now", lambda: real() + timedelta(hours=1))
+    with pytest.raises(wakelog.Busy):
+        work.run()
+    process.kill()
+    process.wait()
+    work.clear("hold 1")
+    monkeypatch.setattr(clock, "now", lambda: real() - timedelta(hours=1))
+    assert work.run().result == work.resume().result
+
+
+def test_five_deaths_without_progress_block_the_run_and_name_the_call(work):
+    work.set("crash 1")
+    for _ in range(5):
+        work.run_until_killed()
+    for _ in range(2):
+        reason = work.json("run", "flow.py:main", "--id", "r", status=3)["reason"]
+        assert "died 5 times" in reason and "call 2 (work)" in reason
+    work.clear("crash 1")
+    assert work.resume().status == "succeeded"
+
+
+def test_deaths_with_progress_between_them_never_block(work):
+    for i in range(6):
+        work.set(f"crash {i}")
+        work.run_until_killed("n=7")
+        work.clear(f"crash {i}")
+    assert work.run().status == "succeeded"
+
+
+def test_ctrl_c_leaves_a_run_that_resumes(project):
+    project.write(WORK).edit("async def work", "def work").set("hold 1")
+    process = project.start("run", "flow.py:main", "--id", "r")
+    eventually(lambda: project.has_noted("1"))
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate()
+    assert process.returncode == 130 and "wakelog resume r" in err and "Traceback" not in err
+    assert project.store.get("r").status == "interrupted"
+    project.clear("hold 1")
+    assert project.json("resume", "r")["reused"] == 1
+
+
+KILLED_AT_A_COMMIT = """
+    @wakelog.step(retries=1, backoff=0)
+    async def work(name):
+        note(f"{name} {wakelog.current().idempotency_key}")
+        assert name != "flaky" or wakelog.current().attempt > 1
+        return name
+
+    @wakelog.workflow
+    async def part():
+        return await work("in child")
+
+    @wakelog.workflow
+    async def main():
+        done = await wakelog.parallel([work("a"), work("flaky"), wakelog.child(part)])
+        return [*done, await wakelog.receive("go"), await work("last")]
+
+    if __name__ == "__main__":
+        import sys
+        from wakelog.storage.sqlite import SqliteJournal
+        points, transact = iter(range(int(sys.argv[1]))), SqliteJournal._transact
+
+        def point():
+            if next(points, None) is None:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def mortal(*args):
+            point()
+            result = transact(*args)
+            point()
+            return result
+
+        SqliteJournal._transact = mortal
+        with wakelog.open(sys.argv[2]) as store:
+            store.run(main, run_id="r")
+            store.signal("r", "go", "signal")
+            store.run(main, run_id="r")
+"""
+
+
+def status_by_the_journal(events):
+    for event in reversed(events):
+        if event["type"] in ("run.started", "run.stopped"):
+            return event.get("status", "interrupted")
+    return None
+
+
+def test_a_kill_before_and_after_every_commit_loses_nothing(project):
+    main = project.write(KILLED_AT_A_COMMIT).load().main
+    seen = set()
+    for point in range(1, 100):
+        status = project.python("flow.py", point, f"store{point}").wait()
+        with wakelog.open(f"store{point}") as store:
+            recorded = set()
+            for run in store.runs():
+                assert run.status == status_by_the_journal(store.events(run.id))
+                seen.add(run.status)
+                calls = calls_of(store, run.id)
+                recorded |= {c["result"] for c in calls if c["state"] == "succeeded"}
+            before = project.ran()
+            if store.runs() and "signal.sent" not in types_of(store, "r"):
+                store.signal("r", "go", "signal")
+            assert store.run(main, run_id="r").result == [
+                "a",
+                "flaky",
+                "in child",
+                "signal",
+                "last",
+            ]
+        after = project.ran()
+        assert recorded.isdisjoint(repr(line.rpartition(" ")[0]) for line in after)
+        assert len({*before, *after}) == 4  # one idempotency key for each step
+        if status == 0:
+            break
+    assert status == 0 and seen == {"interrupted", "waiting", "succeeded"}
+
+
+def test_a_hundred_thousand_steps_are_killed_near_the_end_and_resume(project):
+    project.write("""
+        @wakelog.step
+        async def work(i):
+            if i == 99_990:
+                die_if("crash")
+            return i
+
+        @wakelog.workflow
+        async def main():
+            total = 0
+            for start in range(0, 100_000, 500):
+                total += sum(await wakelog.parallel(map(work, range(start, start + 500))))
+            return total
+    """).set("crash")
+    project.run_until_killed()
+    project.clear("crash")
+    with wakelog.open(lease=2) as store:  # far shorter than the replay
+        looks = []
+        run = store.run(
+            project.load().main,
+            run_id="r",
+            on_progress=lambda _: looks.append(store.get("r").status),
+        )
+    assert run.result == sum(range(100_000)) and run.reused >= 99_500
+    assert "interrupted" not in looks

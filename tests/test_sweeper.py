@@ -1,0 +1,91 @@
+"""examples/lint_sweeper.py, with real git and real ruff."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def git(*words):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@localhost"]
+    return subprocess.check_output(["git", "-C", "repo", *identity, *words], text=True)
+
+
+@pytest.fixture
+def sweep(project):
+    shutil.copy(EXAMPLES / "lint_sweeper.py", project.file)
+
+    def run(files, *words, **options):
+        for name, text in files.items():
+            Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
+            Path("repo", name).write_bytes(text.encode())
+        git("init", "-q")
+        git("add", ".")
+        git("commit", "-qm", "Start", "--no-gpg-sign")
+        Path("repo/a.py").write_text("import sys  # staged\n")
+        git("add", "a.py")
+        Path("repo/a.py").write_text("import sys  # not even staged\n")
+        Path("repo/untracked.py").write_text("import os\n")
+        before = users_work()
+        result = project.json("run", "flow.py:sweep", "repo=repo", "--id", "r", *words, **options)
+        assert users_work() == before
+        return result["result"]
+
+    return run
+
+
+def users_work():
+    return (
+        git("status", "--porcelain", "--branch"),
+        git("diff"),
+        git("diff", "--cached"),
+        git("log"),
+    )
+
+
+def test_it_cleans_on_its_own_branch_and_leaves_uncommitted_work_alone(sweep):
+    odd = "src/-ünï code.py"
+    result = sweep(
+        {"a.py": "import os\nx = 1\n", odd: "import re\r\ny = 2\r\n", "ok.py": "z = 3\n"}
+    )
+    assert (result["outcome"], result["fixed"], result["open"]) == ("clean", ["a.py", odd], 0)
+    assert git("show", f"{result['branch']}:a.py") == "x = 1\n"
+    assert git("rev-list", "--count", f"HEAD..{result['branch']}") == "1\n"
+    git("worktree", "add", "-q", "../swept", result["branch"])
+    ruff = [sys.executable, "-m", "ruff", "check", "--no-cache", "--select=F,I,UP", "swept"]
+    assert subprocess.run(ruff).returncode == 0
+
+
+def test_it_is_stuck_on_what_cannot_be_fixed_or_would_not_compile(sweep):
+    files = {"a.py": "print(nothing)\n", "b.py": "def f(:\n", "c.py": "import os\nnonlocal x\n"}
+    result = sweep(files)
+    assert (result["outcome"], result["skipped"], result["branch"]) == ("stuck", list(files), None)
+
+
+def test_it_stops_at_the_cap(sweep):
+    assert sweep({"a.py": "import os\n"}, "max_rounds=0")["outcome"] == "capped"
+
+
+def test_a_repeated_commit_makes_no_second_one(sweep, project):
+    result = sweep({"a.py": "import os\n"})
+    refs = git("for-each-ref")
+    again = project.json("resume", "r", "--at", project.json("show", "r")["calls"][-1]["call"])
+    assert (again["executed"], again["result"], git("for-each-ref")) == (1, result, refs)
+
+
+def test_a_folder_that_is_no_repository_blocks_with_the_cause(project):
+    printed = project.json("run", EXAMPLES / "lint_sweeper.py:sweep", "repo=missing", status=3)
+    assert "No such file or directory" in printed["reason"]
+
+
+def test_the_demo_reuses_work_after_a_kill_and_after_an_edit(project):
+    process = project.python(EXAMPLES / "demo.py")
+    out, err = process.communicate()
+    assert process.returncode == 0, out + err
+    after_kill, after_edit = [line for line in out.splitlines() if line.startswith("Ran:")]
+    assert "find_base" not in after_kill and "fix_file" in after_kill
+    assert "compiles" in after_edit and "fix_file" not in after_edit
