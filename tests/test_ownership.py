@@ -165,9 +165,9 @@ KILLED_AT_A_COMMIT = """
             if next(points, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        def mortal(*args):
+        def mortal(*args, **options):
             point()
-            result = transact(*args)
+            result = transact(*args, **options)
             point()
             return result
 

@@ -62,8 +62,8 @@ def _raised_at(error: BaseException) -> str | None:
     return None
 
 
-def of_workflow(replay: Replay) -> Ending | None:
-    """The ending that the workflow itself has reached, if any."""
+def of_workflow(replay: Replay) -> Ending:
+    """The ending of a replay that has finished or met an obstacle."""
     if replay.finished:
         try:
             return _succeeded(replay, replay.main.result())
@@ -72,7 +72,7 @@ def of_workflow(replay: Replay) -> Ending | None:
             return failed(replay, failure.with_traceback(error.__traceback__))
         except Exception as error:
             return failed(replay, error)
-    return stopped("blocked", replay.obstacle) if replay.obstacle else None
+    return stopped("blocked", replay.obstacle or "")
 
 
 def _succeeded(replay: Replay, result: Any) -> Ending:

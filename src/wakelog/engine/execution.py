@@ -238,8 +238,8 @@ class Execution:
                 self._abandon(replay.withdrawn.pop())
             if replay.difference and not known_difference and not self.intent.parent:
                 self.tally.activity.messages.append(f"Redoing work: {replay.difference.why}.")
-        if end := ending.of_workflow(replay):
-            self._ending = end
+        if replay.finished or replay.obstacle:
+            self._ending = ending.of_workflow(replay)
             return
         if replay.unanswered:
             requests, replay.unanswered = replay.unanswered, []

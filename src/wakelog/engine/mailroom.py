@@ -22,6 +22,8 @@ class Mailroom:
         self._worth_a_look |= dict.fromkeys([name] if name else self._receivers)
 
     def deliver(self) -> None:
+        if not self._worth_a_look:
+            return
         for name in self._worth_a_look:
             receivers = self._receivers[name]
             while receivers and (signal := self._inbox.oldest(name)):

@@ -39,9 +39,9 @@ def rehearse(log: RunLog, workflow: Workflow[..., Any], intent: Intent) -> Repla
     row = log.storage.journal.row(log.run_id)
     if row and ownership.has_live_owner(row):
         row = row._replace(status="waiting")  # not a crash
-    for seq, (event, _) in enumerate(opening_events(log, row, workflow, intent, ""), 1):
-        event.seq = log.head.seq + seq
-        log.history.apply(event)
+    for seq, draft in enumerate(opening_events(log, row, workflow, intent, ""), 1):
+        draft.event.seq = log.head.seq + seq
+        log.history.apply(draft.event)
     if stop := log.history.last_stop:
         return stop.reason
     replay = Replay(log, workflow, intent)  # type: ignore[abstract]  # a loop without I/O

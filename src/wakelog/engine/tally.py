@@ -2,7 +2,6 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from wakelog.model.budget import Budget, Spent
@@ -26,26 +25,20 @@ class Tally:
         self.activity: Activity = parent.activity if parent else Activity()
         self._run_id = run_id
         self._budget = budget
-        self._parent = parent
+        self._ancestors: tuple[Tally, ...] = (parent, *parent._ancestors) if parent else ()
         self._lock: threading.Lock = parent._lock if parent else threading.Lock()
-
-    def _lineage(self) -> Iterator["Tally"]:
-        tally: Tally | None = self
-        while tally:
-            yield tally
-            tally = tally._parent
 
     def add(
         self, usd: float = 0, tokens: int = 0, calls: int = 0, executed: int = 0, reused: int = 0
     ) -> None:
         with self._lock:  # `def` steps spend from their own threads
-            for tally in self._lineage():
+            for tally in (self, *self._ancestors):
                 tally.spent = tally.spent.plus(usd, tokens, calls)
                 tally.executed += executed
                 tally.reused += reused
 
     def over_budget(self, *, new_call: bool) -> str | None:
-        for tally in self._lineage():
+        for tally in (self, *self._ancestors):
             if tally._budget and (
                 limit := tally._budget.reached_by(tally.spent, new_call=new_call)
             ):

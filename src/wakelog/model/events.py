@@ -31,7 +31,9 @@ def clipped(text: str) -> str:
 
 class Event(msgspec.Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
     seq: int = 0  # given when the event joins the chain
-    time: datetime = msgspec.field(default_factory=lambda: clock.now())
+    time: datetime = msgspec.field(
+        default_factory=lambda: clock.now()
+    )  # late, so tests can move it
     payload: str | None = None
 
 

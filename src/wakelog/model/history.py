@@ -91,6 +91,7 @@ class History:
         self.fatal: tuple[int, ...] = ()  # failures that ended the run and await a retry
         self.cleanup: tuple[int, ...] = ()
         self.succeeded_seq = 0
+        self.earlier_work = False  # there were calls before the latest start
         self.cancel: ev.CancelRequested | None = None
         self.interruptions = 0  # since the last progress
         self.since: int | None = None
@@ -132,6 +133,7 @@ class History:
 
     def _run_started(self, event: ev.RunStarted) -> None:
         self._configure(event)
+        self.earlier_work = bool(self.calls)
         self.fatal = self.cleanup = ()
         self.cancel = None
         if event.explicit and self.last_stop and self.last_stop.status == "blocked":

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 from wakelog.model.chain import Entry
 from wakelog.model.rows import RunRow
 
@@ -15,7 +17,7 @@ class Part(NamedTuple):
     blob: str | None
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct):
     """One run's share of a commit: it is stored and synced whole, or not at all."""
 
     run_id: str

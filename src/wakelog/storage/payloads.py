@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -17,7 +17,7 @@ _RAW, _ZSTD = b"r", b"z"
 _CACHED_PARTS = 4096
 
 
-class Packed(NamedTuple):
+class Packed(msgspec.Struct, gc=False):
     """A payload ready to be committed with its event."""
 
     digest: str

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import apsw
+import msgspec
 
 from wakelog.model.chain import Entry
 from wakelog.model.errors import LeaseLost
@@ -24,12 +25,20 @@ _NOW = "unixepoch('subsec')"
 _KEY = "(SELECT key FROM runs WHERE id = ?)"
 
 _SELECT_ROWS = f"SELECT {', '.join(RunRow._fields[:-1])}, lease_until - {_NOW} FROM runs"
-_SELECT_EVENTS = f"SELECT seq, body, hash, inline FROM events WHERE run = {_KEY}"
-_SELECT_ENTRIES = f"{_SELECT_EVENTS} AND seq > ? ORDER BY seq LIMIT ?"
-# The fence: no row unless the writer still owns the run.
-_SELECT_KEY_IF_OWNER = """
-    SELECT key, (SELECT max(seq) FROM events WHERE run = key) FROM runs WHERE id = ? AND owner = ?
+_SELECT_EVENTS = """
+    SELECT seq, body, hash, inline FROM runs JOIN events
+    ON position > (key << 32) + ?2 AND position < (key + 1) << 32 WHERE id = ?1
 """
+_SELECT_ENTRIES = f"{_SELECT_EVENTS} ORDER BY position LIMIT ?3"
+_INSERT_EVENT = "INSERT INTO events VALUES ((? << 32) + ?, ?, ?, ?)"
+# The fence, for 1 to 4 entries: nothing is inserted unless the writer still owns the run.
+_INSERT_IF_OWNER = {
+    count: f"""
+        INSERT INTO events SELECT (key << 32) + column1, column2, column3, column4
+        FROM runs, (VALUES {", ".join(["(?, ?, ?, ?)"] * count)}) WHERE id = ? AND owner = ?
+    """
+    for count in range(1, 5)
+}
 _RENEW_IF_OWNER = f"UPDATE runs SET lease_until = {_NOW} + ? WHERE id = ? AND owner = ?"
 
 
@@ -73,9 +82,12 @@ class SqliteJournal:
         with self._write_lock:
             # Whoever gets the lock commits for every thread that queued behind the last sync.
             if append.outcome is None:
-                group = [self._appends.popleft() for _ in range(len(self._appends))]
+                group = []
+                while self._appends:
+                    group.append(self._appends.popleft())
+                is_one_statement = len(group) == 1 and not _needs_more(batch)
                 try:
-                    outcomes = self._transact(self._append_group, group)
+                    outcomes = self._transact(self._append_group, group, begin=not is_one_statement)
                 except BaseException as error:
                     lost = database.translate(apsw.IOError("the commit was cut short"), self._path)
                     outcomes = [error if isinstance(error, Exception) else lost] * len(group)
@@ -88,18 +100,20 @@ class SqliteJournal:
         return bool(append.outcome)
 
     def _append_group(self, group: list[_Append]) -> list[bool | BaseException]:
-        outcomes: list[bool | BaseException] = []
-        for append in group:
-            batch = append.batch
-            found = self._writer.execute(_SELECT_KEY_IF_OWNER, (batch.run_id, append.owner)).get
-            if found is None:
-                outcomes.append(LeaseLost(f"Another process has taken over run {batch.run_id}."))
-            elif found[1] + 1 != batch.entries[0].seq:
-                outcomes.append(False)
-            else:
-                self._write(found[0], batch)
-                outcomes.append(True)
-        return outcomes
+        return [self._append_fenced(append.batch, append.owner) for append in group]
+
+    def _append_fenced(self, batch: Batch, owner: str) -> bool | BaseException:
+        writer, first = self._writer, batch.entries[: len(_INSERT_IF_OWNER)]
+        try:
+            writer.execute(_INSERT_IF_OWNER[len(first)], (*sum(first, ()), batch.run_id, owner))
+        except apsw.ConstraintError:
+            return False
+        if not writer.changes():
+            return LeaseLost(f"Another process has taken over run {batch.run_id}.")
+        if _needs_more(batch):
+            rest = msgspec.structs.replace(batch, entries=batch.entries[len(first) :])
+            self._write(writer.last_insert_rowid() >> 32, rest)
+        return True
 
     def append_locked(
         self, run_id: str, after_seq: int, decide: Callable[[RunRow | None, list[Entry]], Batch]
@@ -120,10 +134,13 @@ class SqliteJournal:
             self._transact(self._writer.execute, _RENEW_IF_OWNER, (lease_seconds, run_id, owner))
             return self._writer.changes() == 1
 
-    def _transact(self, work: Callable[..., T], *args: Any) -> T:
+    def _transact(self, work: Callable[..., T], *args: Any, begin: bool = True) -> T:
+        """Without `begin`, `work` must be a single statement, which commits by itself."""
         writer = self._writer
         try:
             try:
+                if not begin:
+                    return work(*args)
                 writer.execute("BEGIN IMMEDIATE")
                 result = work(*args)
                 writer.execute("COMMIT")
@@ -143,9 +160,7 @@ class SqliteJournal:
                 "INSERT INTO parts VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
                 [(key, *part) for part in batch.parts],
             )
-        self._writer.executemany(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?)", [(key, *entry) for entry in batch.entries]
-        )
+        self._writer.executemany(_INSERT_EVENT, [(key, *entry) for entry in batch.entries])
 
     def _write_row(self, key: int | None, batch: Batch) -> int:
         columns, slots = list(batch.changes), ["?"] * len(batch.changes)
@@ -202,7 +217,7 @@ class SqliteJournal:
         return list(map(Entry._make, rows))
 
     def last_entry(self, run_id: str) -> Entry | None:
-        rows = self._read(f"{_SELECT_EVENTS} ORDER BY seq DESC LIMIT 1", run_id)
+        rows = self._read(f"{_SELECT_EVENTS} ORDER BY position DESC LIMIT 1", run_id, 0)
         return Entry._make(rows[0]) if rows else None
 
     def part(self, run_id: str, digest: bytes) -> Part | None:
@@ -214,6 +229,10 @@ class SqliteJournal:
         return {
             row[0] for row in self._read(f"SELECT digest FROM parts WHERE run = {_KEY}", run_id)
         }
+
+
+def _needs_more(batch: Batch) -> bool:
+    return bool(batch.changes or batch.parts or len(batch.entries) > len(_INSERT_IF_OWNER))
 
 
 def _run_row(values: tuple[Any, ...]) -> RunRow:

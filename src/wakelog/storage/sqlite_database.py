@@ -39,6 +39,8 @@ def connect(path: Path) -> apsw.Connection:
     connection.set_busy_handler(_wait_for_lock)
     # fullfsync matters on macOS, where a plain fsync stops at the drive's cache.
     connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+    # Syncing a file that has grown costs about twice as much, so the log is reused early.
+    connection.pragma("wal_autocheckpoint", 200)
     return connection
 
 

@@ -121,7 +121,9 @@ class StepRequest(Request):
         classes, result = live.replay.classes, None
         try:
             arguments = rebuild(self.arguments.tree, classes, self, "arguments")
-            returned = await self._call(live, self._step.bind(arguments))
+            function = self._step.bind(arguments)
+            is_direct = self._step.is_async and self._step.timeout_seconds is None
+            returned = await (function() if is_direct else self._call(live, function))
             result = capture(returned, classes, f"Step {self.name}")
             self.value = rebuild(result.tree, classes, self)
             if self._step.check:

@@ -1,7 +1,9 @@
 """One run's journal, as anyone may read it and add to it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from wakelog.model import chain
 from wakelog.model.chain import Entry, Head
@@ -14,7 +16,7 @@ from wakelog.storage.interfaces import Batch, Part, Storage
 from wakelog.storage.payloads import Packed, Payloads
 
 
-class Draft(NamedTuple):
+class Draft(msgspec.Struct, gc=False):
     """An event that is not in the chain yet."""
 
     event: Event
@@ -57,8 +59,9 @@ class Appender:
         """Chain `drafts` to the head. The head moves only once they are committed."""
         events, entries, last = [], [], self.head
         parts: list[Part] = []
-        for event, packed in drafts:
-            last = chain.link(event, packed and packed.inline, last)
+        for draft in drafts:
+            event, packed = draft.event, draft.packed
+            last = chain.link(event, packed.inline if packed else None, last)
             events.append(event)
             entries.append(last)
             if packed and packed.parts:

@@ -120,7 +120,9 @@ class Recorder:
     def _commit(self, last: Draft | None = None, unless_news: bool = False) -> bool:
         if self.error:
             raise self.error
-        drafts = [self._pending.popleft() for _ in range(len(self._pending))]
+        drafts = []
+        while self._pending:
+            drafts.append(self._pending.popleft())
         try:
             while (drafts or last) and not self._append([*drafts, last] if last else drafts):
                 if unless_news:

@@ -59,8 +59,12 @@ class Replay(WorkflowLoop):
         self.main = self.spawn(workflow.start(arguments), Branch(arrange(self.history)))
 
     def submit(self, request: Request, ordinal: int | None = None) -> asyncio.Future[None]:
-        request.branch = branch = current_branch(self)
-        request.ordinal = branch.take_ordinal() if ordinal is None else ordinal
+        # Without helper calls, since each costs a turn of the guard's hook.
+        request.branch = branch = self.branch or current_branch(self)
+        if ordinal is None:
+            ordinal = branch.next_ordinal
+            branch.next_ordinal += 1
+        request.ordinal = ordinal
         request.future = asyncio.Future(loop=self)
         if not self.closing:
             self._asked.append(request)
@@ -166,10 +170,12 @@ class Replay(WorkflowLoop):
 
     def _review_unanswered(self) -> None:
         # Only now, because replay itself cancels calls that never got to start the first time.
-        self.unanswered = [request for request in self.unanswered if not request.withdrawn]
+        if self.withdrawn:
+            self.unanswered = [request for request in self.unanswered if not request.withdrawn]
         self.occurrences.assign(self.unanswered)
-        differences = [request.difference for request in self.unanswered if request.difference]
-        if differences:
+        if self.history.earlier_work and (
+            differences := [r.difference for r in self.unanswered if r.difference]
+        ):
             self.meet(min(differences, key=lambda difference: difference.call or float("inf")))
 
     def meet(self, difference: ev.Difference) -> None:
@@ -207,7 +213,8 @@ def current_branch(replay: Replay) -> Branch:
 
 async def ask(request: Request, ordinal: int | None = None) -> Any:
     """The coroutine that the user gets for any call."""
-    replay = current_replay(request.name)
+    loop = asyncio._get_running_loop()
+    replay = loop if type(loop) is Replay else current_replay(request.name)
     try:
         await replay.submit(request, ordinal)
     except asyncio.CancelledError:

@@ -17,7 +17,7 @@ def matching_record(request: Request, log: RunLog, on_edit: OnEdit) -> CallRecor
     branch = request.branch
     record = branch.recorded and branch.recorded.calls.get(request.ordinal)
     if not record:
-        if log.history.calls and was_past(branch, request.ordinal, log.history):
+        if log.history.earlier_work and was_past(branch, request.ordinal, log.history):
             differs(request, Difference(f"the call to {request.name} is new"))
         return None
     if record.superseded is not None:

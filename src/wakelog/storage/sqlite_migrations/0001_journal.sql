@@ -24,15 +24,16 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_status ON runs (status);
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 
--- The journal. A small payload sits beside its event, so that a quick step dirties one page.
+-- The journal. A quick step should dirty one page, so a small payload sits beside its event, and
+-- the key is one integer, which SQLite appends without rebalancing.
 CREATE TABLE events (
-    run INTEGER NOT NULL,
-    seq INTEGER NOT NULL,
+    position INTEGER CONSTRAINT one_event_per_position PRIMARY KEY,
+    run INTEGER AS (position >> 32),
+    seq INTEGER AS (position & 0xffffffff),
     body BLOB NOT NULL,
     hash BLOB NOT NULL,
-    inline BLOB,
-    CONSTRAINT one_event_per_position PRIMARY KEY (run, seq)
-) STRICT, WITHOUT ROWID;
+    inline BLOB
+) STRICT;
 
 -- The larger pieces of a run's payloads, each stored once per run.
 CREATE TABLE parts (
