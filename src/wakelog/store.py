@@ -184,7 +184,7 @@ class Store:
             _resuming(args, on_edit, at, retry_failed),
             self._load(run_id, workflow),
         )
-        return driver.in_thread(lambda: plan(log, chosen, intent)).result()
+        return plan(log, chosen, intent)
 
     def _load(
         self, run_id: str, workflow: Workflow[..., Any] | None

@@ -85,7 +85,7 @@ def block_on(make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         tasks.set_result(asyncio.current_task())  # type: ignore[arg-type]
         return await make()
 
-    outcome = in_thread(lambda: _run(interruptible))
+    outcome = _in_thread(lambda: _run(interruptible))
     try:
         return outcome.result()
     except KeyboardInterrupt:  # a notebook's stop button
@@ -100,7 +100,7 @@ def _run(make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return runner.run(make())
 
 
-def in_thread(function: Callable[[], T]) -> Future[T]:
+def _in_thread(function: Callable[[], T]) -> Future[T]:
     outcome: Future[T] = Future()
 
     def work() -> None:

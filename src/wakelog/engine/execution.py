@@ -51,12 +51,13 @@ class Execution:
         self.runtime, self.recorder, self.replay, self.tally = runtime, recorder, replay, tally
         self.log, self.history, self.intent = replay.log, replay.history, replay.intent
         self.host = asyncio.get_running_loop()
-        self.ledger = Ledger(recorder, replay, self.wake)
+        self.ledger = Ledger(recorder, replay)
         self.mailroom = Mailroom(self.history.inbox)
         self.slots, self.thread_limit = Slots(), Limit(MAX_THREADS)
         self.wary = wary  # after a crash, starts are committed first, to show which call kills it
         self.polls: dict[Request, Callable[[], None]] = {}
         self._waits = Waits()
+        self._awaiting_commit: list[asyncio.Future[None]] = []
         self._live: dict[Request, None] = {}
         self._tasks: dict[Request, asyncio.Task[None]] = {}
         self._unwinding: set[asyncio.Task[None]] = set()
@@ -93,17 +94,34 @@ class Execution:
         self.polls.pop(request, None)
 
     def spawn(
-        self, request: Request, work: Coroutine[Any, Any, None], context: contextvars.Context
+        self,
+        request: Request,
+        limits: tuple[Limit, ...],
+        work: Callable[["Execution"], Coroutine[Any, Any, None]],
+        context: contextvars.Context,
     ) -> None:
-        """Run a request's I/O on the host loop. `work` must end by calling `finished`."""
-        self._tasks[request] = self.host.create_task(work, context=context)
+        """Run a request's I/O on the host loop once it has its slots. It must call `finished`."""
+        if limits:
+            self.slots.acquire(request, limits, lambda: self.spawn(request, (), work, context))
+        else:
+            self._tasks[request] = self.host.create_task(work(self), context=context)
 
     def finished(self, request: Request) -> None:
         self._tasks.pop(request, None)
         self.slots.release(request)
         if request.answered:
             self._live.pop(request, None)
+        if self._tasks or self._scheduled:
+            self.wake()  # later, so that results which are ready together share a commit
+        else:
+            self._pump()
+
+    async def committed(self) -> None:
+        """Wait until every event queued so far is in the journal."""
+        self.ledger.urgent = True
+        self._awaiting_commit.append(future := self.host.create_future())
         self.wake()
+        await future
 
     def abort(self, error: BaseException) -> None:
         self._end(ending.interrupted(error))
@@ -129,8 +147,7 @@ class Execution:
             ownership.release(self.recorder.owner)
             if self._timer:
                 self._timer.cancel()
-            self.host.call_soon(self.replay.tear_down)
-            await asyncio.sleep(0)
+            self.replay.tear_down()
         if end.event.status == "interrupted" and end.error:
             raise end.error
         return end
@@ -192,6 +209,11 @@ class Execution:
                 threads.start(self.host, self.recorder.flush).add_done_callback(self._flushed)
                 return False
             self.recorder.flush()
+        if self._awaiting_commit:
+            for future in self._awaiting_commit:
+                if not future.done():
+                    future.set_result(None)
+            self._awaiting_commit.clear()
         return True
 
     def _flushed(self, _: object) -> None:

@@ -12,10 +12,10 @@ from wakelog.model.values import Captured, capture
 
 
 class Ledger:
-    def __init__(self, recorder: Recorder, replay: Replay, wake: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder, replay: Replay) -> None:
         self.urgent = False  # something waits for the next commit
         self.announced: ev.RunWaiting | None = None
-        self._recorder, self._replay, self._wake = recorder, replay, wake
+        self._recorder, self._replay = recorder, replay
         self._after_commit: dict[int, Callable[[], None]] = {}  # by id of the event
         self.next_number = max(replay.history.calls, default=0) + 1
 
@@ -33,7 +33,6 @@ class Ledger:
         if then:
             self._after_commit[id(event)] = then
             self.urgent = True
-            self._wake()
 
     def add_now(self, event: ev.Event) -> None:
         self.add(event, then=lambda: None)
@@ -42,11 +41,10 @@ class Ledger:
         if then := self._after_commit.pop(id(event), None):
             then()
 
-    def begin(
-        self, request: Request, then: Callable[[], None] | None = None, **fields: Any
-    ) -> None:
+    def begin(self, request: Request, **fields: Any) -> None:
         """Record the start of a call that gets a new record."""
-        self.rewind(request, request.ordinal)
+        if request.branch.recorded:
+            self.rewind(request, request.ordinal)
         if request.branch.parent:
             self._name_branches(request)
         request.number, request.record = self.next_number, None
@@ -63,7 +61,7 @@ class Ledger:
             occurrence=request.occurrence or 0,
             **fields,
         )
-        self.add(event, request.arguments, then)
+        self.add(event, request.arguments)
 
     def rewind(self, request: Request, ordinal: int) -> None:
         """Supersede the branch's records from `ordinal` on, which a new outcome will outdate.

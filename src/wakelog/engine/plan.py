@@ -34,7 +34,7 @@ class Plan:
 def rehearse(log: RunLog, workflow: Workflow[..., Any], intent: Intent) -> Replay | str:
     """Replay as far as the record goes, or say why the run would not even start.
 
-    Only `log`, in memory, is changed. Call it from outside any task.
+    Only `log`, in memory, is changed.
     """
     row = log.storage.journal.row(log.run_id)
     if row and ownership.has_live_owner(row):

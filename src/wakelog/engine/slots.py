@@ -28,12 +28,9 @@ class Slots:
     def acquire(
         self, request: Request, limits: tuple[Limit, ...], then: Callable[[], None]
     ) -> None:
-        if not limits:
-            return then()
         entry = (request.branch.order, next(self._tiebreak), request, limits, then)
         heapq.heappush(limits[-1].queue, entry)
         self._changed[limits[-1]] = None
-        return None
 
     def release(self, request: Request) -> None:
         for limit in self._held.pop(request, ()):

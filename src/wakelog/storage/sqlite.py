@@ -77,6 +77,11 @@ class SqliteJournal:
             self._writer.close()
 
     def append_if_owner(self, batch: Batch, owner: str) -> bool:
+        if not _needs_more(batch) and not self._appends and self._write_lock.acquire(False):
+            try:  # alone, and one statement: the common case, which needs no BEGIN
+                return _unwrap(self._transact(self._append_fenced, batch, owner, begin=False))
+            finally:
+                self._write_lock.release()
         append = _Append(batch, owner)
         self._appends.append(append)
         with self._write_lock:
@@ -85,9 +90,8 @@ class SqliteJournal:
                 group = []
                 while self._appends:
                     group.append(self._appends.popleft())
-                is_one_statement = len(group) == 1 and not _needs_more(batch)
                 try:
-                    outcomes = self._transact(self._append_group, group, begin=not is_one_statement)
+                    outcomes = self._transact(self._append_group, group)
                 except BaseException as error:
                     lost = database.translate(apsw.IOError("the commit was cut short"), self._path)
                     outcomes = [error if isinstance(error, Exception) else lost] * len(group)
@@ -95,9 +99,7 @@ class SqliteJournal:
                 finally:
                     for member, outcome in zip(group, outcomes, strict=True):
                         member.outcome = outcome
-        if isinstance(append.outcome, BaseException):
-            raise append.outcome
-        return bool(append.outcome)
+        return _unwrap(append.outcome)
 
     def _append_group(self, group: list[_Append]) -> list[bool | BaseException]:
         return [self._append_fenced(append.batch, append.owner) for append in group]
@@ -229,6 +231,12 @@ class SqliteJournal:
         return {
             row[0] for row in self._read(f"SELECT digest FROM parts WHERE run = {_KEY}", run_id)
         }
+
+
+def _unwrap(outcome: bool | BaseException | None) -> bool:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return bool(outcome)
 
 
 def _needs_more(batch: Batch) -> bool:

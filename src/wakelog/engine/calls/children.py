@@ -113,9 +113,7 @@ class _Child(Request):
 
     def wake(self, live: Execution) -> None:
         live.stop_waiting(self)
-        live.slots.acquire(
-            self, self.branch.limits, lambda: live.spawn(self, self._run(live), self._context)
-        )
+        live.spawn(self, self.branch.limits, self._run, self._context)
 
     async def _run(self, live: Execution) -> None:
         try:
@@ -131,17 +129,17 @@ class _Child(Request):
 
     async def _begin(self, live: Execution) -> None:
         """Commit first: a child must never exist, or start over, without its parent knowing."""
-        committed, record = asyncio.Event(), self.record
+        record = self.record
         if self.number is None:
             self._since = self._since or live.ledger.next_number
-            live.ledger.begin(self, committed.set, child=self._id, since=self._since)
+            live.ledger.begin(self, child=self._id, since=self._since)
         elif record and not self._entered and (record.last_failure or record.state != "open"):
             live.ledger.rewind(self, self.ordinal + 1)
             event = ev.AttemptStarted(call=self.number, attempt=record.attempts + 1, code="")
-            live.ledger.add(event, then=committed.set)
+            live.ledger.add(event)
         else:
             return
-        await committed.wait()
+        await live.committed()
 
     def _open(self, live: Execution, log: RunLog) -> Execution | None:
         history, first, self._entered = log.history, not self._entered, True

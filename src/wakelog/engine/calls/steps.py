@@ -64,7 +64,7 @@ class StepRequest(Request):
         limits = self.branch.limits
         if not self._step.is_async:
             limits = (*limits, live.thread_limit)
-        live.slots.acquire(self, limits, lambda: live.spawn(self, self._run(live), self._context))
+        live.spawn(self, limits, self._run, self._context)
 
     def _after(self, failure: ev.AttemptFailed, live: Execution) -> None:
         if failure.then == "block":
@@ -81,7 +81,10 @@ class StepRequest(Request):
         try:
             if self._thread and not self._thread.done():
                 await self._thread  # two attempts of one call never overlap
-            if await self._begin(live):
+            if self._begin(live):
+                if live.wary:
+                    await live.committed()
+                live.recorder.check_lease()
                 running[self] = self.name
                 await self._attempt(live)
         except asyncio.CancelledError:
@@ -92,27 +95,22 @@ class StepRequest(Request):
             running.pop(self, None)
             live.finished(self)
 
-    async def _begin(self, live: Execution) -> bool:
+    def _begin(self, live: Execution) -> bool:
         if self.withdrawn or live.winding_down:
             return False
         is_new = self.number is None
         if reason := live.tally.over_budget(new_call=is_new):
             live.wait(self, Wait(reason, blocked=True, needs_resume=True))
             return False
-        committed = asyncio.Event() if live.wary else None
-        then = committed.set if committed else None
         self.attempt += 1
         if self.number is None:
-            live.ledger.begin(self, then)
+            live.ledger.begin(self)
         else:
             live.ledger.rewind(self, self.ordinal + 1)
             event = ev.AttemptStarted(call=self.number, attempt=self.attempt, code=self.code)
-            live.ledger.add(event, then=then)
+            live.ledger.add(event)
         live.tally.add(calls=int(is_new), executed=int(not self._counted))
         self._counted = True
-        if committed:
-            await committed.wait()
-        live.recorder.check_lease()
         return True
 
     async def _attempt(self, live: Execution) -> None:

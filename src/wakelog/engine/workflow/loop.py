@@ -117,11 +117,15 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return task
 
     def drain(self) -> None:
-        """Run until no task can move. Call it from a plain callback, never from inside a task."""
+        """Run until no task can move."""
         if not self._ready:
             return
         outer, outer_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
         hook = self._hook if sys.getprofile() is None else None  # a profiler has the right of way
+        # From Python 3.14 a thread has one current task, whatever its loop.
+        outer_task = asyncio.current_task() if outer and sys.version_info >= (3, 14) else None
+        if outer and outer_task:
+            asyncio._leave_task(outer, outer_task)
         asyncio._set_running_loop(self)
         sys.set_asyncgen_hooks(*self._generator_hooks)
         try:
@@ -140,6 +144,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             self.branch, self._after_task_ended = None, False
             sys.set_asyncgen_hooks(*outer_hooks)
             asyncio._set_running_loop(outer)
+            if outer and outer_task:
+                asyncio._enter_task(outer, outer_task)
 
     def _run(self, handle: _Handle, hook: guard.Hook | None) -> None:
         task = getattr(handle.callback, "__self__", None)
