@@ -1,4 +1,4 @@
-"""`make demo`: sweep a scratch repository, kill the sweep, resume it, edit it, and resume again.
+"""`make demo`: sweep a scratch repository, kill the sweep, resume it, edit it, and approve it.
 
 Everything is real: the code is copied from this interpreter's standard library, and every command
 shown is run as shown. Nothing is left behind.
@@ -20,6 +20,7 @@ import wakelog
 
 PACKAGES = ("email", "http", "json", "logging", "urllib", "wsgiref", "xml")
 KILL_AFTER_STEPS = 30
+WAITING = 3  # the exit status of a run that needs a person
 OLD_LINE = 'compile(source, path, "exec", dont_inherit=True)'
 NEW_LINE = 'compile(source, path, "exec", dont_inherit=True, optimize=2)'
 
@@ -31,14 +32,21 @@ def heading(text: str) -> None:
 def start(folder: Path, *words: str) -> subprocess.Popen:
     print(f"$ wakelog {shlex.join(words)}", flush=True)
     command = [sys.executable, "-m", "wakelog", *words, "--store", ".wakelog"]
-    scratch = {"TMPDIR": str(folder)}  # so that the killed step's files go with the folder
-    return subprocess.Popen(command, cwd=folder, env=os.environ | scratch, stdout=subprocess.PIPE)
+    # So that the killed step's files, and any key, go with the folder.
+    scratch = {"TMPDIR": str(folder), "WAKELOG_KEY_FILE": str(folder / "key")}
+    return subprocess.Popen(
+        command,
+        cwd=folder,
+        env=os.environ | scratch,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+    )
 
 
-def finish(process: subprocess.Popen, lines: int = 100) -> None:
+def finish(process: subprocess.Popen, lines: int = 100, expected: int = 0) -> None:
     output = process.communicate()[0].decode().splitlines()
     print(*output[:lines], *["  …"] * (len(output) > lines), sep="\n", flush=True)
-    if process.returncode:
+    if process.returncode != expected:
         sys.exit(f"The command exited with {process.returncode}.")
 
 
@@ -67,7 +75,7 @@ def tally(steps: dict[int, str]) -> str:
 
 def resume(folder: Path, store: wakelog.Store) -> None:
     before = finished_steps(store)
-    finish(start(folder, "resume", "demo"), lines=4)
+    finish(start(folder, "resume", "demo"), expected=WAITING)
     after = finished_steps(store)
     print("Reused:", tally({call: name for call, name in after.items() if call in before}))
     print("Ran:   ", tally({call: name for call, name in after.items() if call not in before}))
@@ -96,8 +104,16 @@ def main(folder: Path, store: wakelog.Store) -> None:
     finish(start(folder, "resume", "demo", "--plan"), lines=4)
     resume(folder, store)
 
-    heading("4. What the record says")
-    finish(start(folder, "show", "demo"), lines=18)
+    heading("4. It asks before it commits. The demo answers for you, through the real command")
+    finish(start(folder, "approvals"), lines=16)
+    [request] = store.approvals.pending("demo")
+    finish(start(folder, "approve", request.id, "--note", "answered by the demo"))
+    finish(start(folder, "resume", "demo"), lines=4)
+
+    heading("5. What the record says")
+    finish(start(folder, "why", "demo"))
+    finish(start(folder, "verify"), lines=1)
+    finish(start(folder, "show", "demo"), lines=14)
     branch = store.get("demo").result["branch"]
     print(f"$ git show --shortstat {branch}", flush=True)
     show = ["git", "--no-pager", "show", "--shortstat", "--format=%h %s", branch]

@@ -1,4 +1,4 @@
-"""Sweep a git repository for lint, and commit the fixes to a branch of their own.
+"""Sweep a git repository for lint, and once you approve the diff, commit it to a branch of its own.
 
     wakelog run examples/lint_sweeper.py:sweep repo=PATH rules=F,I,UP max_rounds=5
 
@@ -55,6 +55,8 @@ def ruff(folder: Path, rules: str, *args: str, stdin: bytes = b"") -> bytes:
     done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True)
     if done.returncode:
         raise wakelog.Blocked(f"ruff failed: {done.stderr.decode().strip()}")
+    for warning in done.stderr.decode().splitlines():
+        wakelog.emit(warning)
     return done.stdout
 
 
@@ -112,15 +114,30 @@ def compiles(path: str, source: bytes) -> bool:
     return True
 
 
+def write_tree(base: Base, fixes: Fixes) -> str:
+    with scratch_checkout(base, fixes) as (tree, env):
+        git(tree, "add", "--update", env=env)
+        return git_line(tree, "write-tree", env=env)
+
+
+@wakelog.step
+def show_diff(base: Base, fixes: Fixes) -> str:
+    diff = git(base.repo, "diff-tree", "--patch", base.commit, write_tree(base, fixes))
+    return diff.decode(errors="replace")
+
+
+@wakelog.step
+def head(repo: Path) -> str:
+    return git_line(repo, "rev-parse", "HEAD")
+
+
 @wakelog.step
 def commit(base: Base, fixes: Fixes, rules: str) -> str:
     """Commit to a new branch and give its name, which a repeat after a crash finds again."""
     branch = f"lint-sweep-{wakelog.current().idempotency_key[:8]}"
     if git(base.repo, "branch", "--list", branch):
         return branch
-    with scratch_checkout(base, fixes) as (tree, env):
-        git(tree, "add", "--update", env=env)
-        contents = git_line(tree, "write-tree", env=env)
+    contents = write_tree(base, fixes)
     author = ["-c", "user.name=Lint sweeper", "-c", "user.email=lint-sweeper@localhost"]
     message = f"Fix lint for the rules {rules}"
     new = git_line(base.repo, *author, "commit-tree", contents, "-p", base.commit, "-m", message)
@@ -157,11 +174,17 @@ async def sweep(repo: Path, rules: str = "F,I,UP", max_rounds: int = 5) -> dict:
             else:
                 fixed[path] = source
 
+    branch = None
+    if fixed:
+        request = {"base": base.commit, "diff": await show_diff(base, fixed)}
+        async with wakelog.unchanged(head, base.repo), wakelog.approval("commit", payload=request):
+            branch = await commit(base, fixed, rules)
+
     return {
         "outcome": "clean" if not open_findings else "capped" if paths else "stuck",
         "rounds": rounds,
         "fixed": sorted(fixed),
         "skipped": sorted(skipped - fixed.keys()),
         "open": len(open_findings),
-        "branch": await commit(base, fixed, rules) if fixed else None,
+        "branch": branch,
     }

@@ -9,6 +9,8 @@ import textwrap
 import time
 import types
 
+import apsw
+
 PRELUDE = """\
 import asyncio, os, signal, time
 from pathlib import Path
@@ -27,6 +29,23 @@ def die_if(name):
     if flag(name):
         os.kill(os.getpid(), signal.SIGKILL)
 
+def die_at_commit_point(survive):
+    "There is a point just before and one just after every commit."
+    from wakelog.storage.sqlite import SqliteJournal
+    points, transact = iter(range(survive)), SqliteJournal._transact
+
+    def point():
+        if next(points, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def mortal(*args, **options):
+        point()
+        result = transact(*args, **options)
+        point()
+        return result
+
+    SqliteJournal._transact = mortal
+
 """
 
 
@@ -44,6 +63,14 @@ def types_of(store, run_id):
 
 def calls_of(store, run_id):
     return store.describe(run_id)["calls"]
+
+
+def sql(store, statement, *values):
+    connection = apsw.Connection(f"{store.location}/wakelog.db")
+    try:
+        return connection.execute(statement, values).get
+    finally:
+        connection.close()
 
 
 class Project:

@@ -294,3 +294,63 @@ def test_misuse_fails_the_run_with_the_cure(project, call, message):
     """)
     run = project.run()
     assert (run.status, project.ran()) == ("failed", []) and message in run.reason
+
+
+def test_as_completed_and_wait_replay_in_one_order(store):
+    @wakelog.step
+    async def work(i):
+        return i
+
+    @wakelog.workflow
+    async def main():
+        seen = [await next_done for next_done in asyncio.as_completed([work(i) for i in range(9)])]
+        done, _ = await asyncio.wait([asyncio.create_task(work(i)) for i in range(9)])
+        return seen, [await work(task.result()) for task in done]
+
+    first = store.run(main, run_id="r").result
+    for _ in range(10):
+        again = store.resume("r")
+        assert (again.result, again.executed) == (first, 0)
+
+
+def test_clean_up_in_a_cancelled_sibling_blocks_the_resume(store):
+    @wakelog.step
+    async def work(name):
+        await asyncio.sleep({"use": 60, "fail": 0.05}.get(name, 0))
+        assert name != "fail"
+
+    async def user():
+        try:
+            await work("use")
+        finally:
+            await work("delete")
+
+    @wakelog.workflow
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(user())
+            group.create_task(work("fail"))
+
+    assert store.run(main, run_id="r").status == "failed"
+    assert "undone earlier work" in store.resume("r").reason
+
+
+def test_equal_calls_in_different_branches_keep_their_keys_after_an_edit(store):
+    @wakelog.step
+    async def pause(seconds):
+        await asyncio.sleep(seconds)
+
+    @wakelog.step
+    def key():
+        return wakelog.current().idempotency_key
+
+    async def branch(seconds):
+        await pause(seconds)
+        return await key()
+
+    @wakelog.workflow
+    async def main(a, b):
+        return await wakelog.parallel({"a": branch(a), "b": branch(b)})
+
+    first = store.run(main, {"a": 0, "b": 0.1}, run_id="r").result
+    assert store.resume("r", args={"a": 0.1, "b": 0}).result == first

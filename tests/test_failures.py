@@ -342,7 +342,7 @@ def test_a_decision_that_does_not_fit_changes_nothing(store):
     for call, decision, message in [
         (None, {"action": "retry"}, "name one"),
         (1, {"action": "retry"}, "nothing to resolve"),
-        (2, {"action": "keep"}, "no refused result"),
+        (2, {"action": "keep"}, "no refused or earlier result"),
         (2, {"action": "result"}, "result="),
         (2, {"action": "skip"}, "must be one of"),
         (9, {"action": "fail"}, "no call 9"),

@@ -105,4 +105,6 @@ def test_the_readme_example_runs_and_resumes(how):
 def test_importing_wakelog_leaves_the_slow_libraries_alone():
     code = "import sys, wakelog; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"rich", "cyclopts", "pydantic", "psutil", "pytimeparse2"}.isdisjoint(loaded)
+    assert {"rich", "cyclopts", "pydantic", "psutil", "cryptography", "pytimeparse2"}.isdisjoint(
+        loaded
+    )

@@ -1,5 +1,6 @@
 """One owner at a time: leases, fencing, crashes and interruptions."""
 
+import os
 import signal
 import time
 from datetime import timedelta
@@ -140,6 +141,26 @@ def test_ctrl_c_leaves_a_run_that_resumes(project):
     assert project.json("resume", "r")["reused"] == 1
 
 
+def test_what_steps_make_of_ctrl_c_in_their_subprocesses_is_not_recorded(project):
+    project.write("""
+        import subprocess
+
+        @wakelog.step
+        def work(i):
+            process = subprocess.Popen(["sleep", "60"])
+            note(i)
+            return process.wait()
+
+        @wakelog.workflow
+        async def main():
+            await wakelog.parallel(map(work, range(4)))
+    """)
+    process = project.start("run", "flow.py:main", "--id", "r", start_new_session=True)
+    eventually(lambda: all(map(project.has_noted, "0123")))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait() == 130 and "call.succeeded" not in types_of(project.store, "r")
+
+
 KILLED_AT_A_COMMIT = """
     @wakelog.step(retries=1, backoff=0)
     async def work(name):
@@ -158,20 +179,7 @@ KILLED_AT_A_COMMIT = """
 
     if __name__ == "__main__":
         import sys
-        from wakelog.storage.sqlite import SqliteJournal
-        points, transact = iter(range(int(sys.argv[1]))), SqliteJournal._transact
-
-        def point():
-            if next(points, None) is None:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        def mortal(*args, **options):
-            point()
-            result = transact(*args, **options)
-            point()
-            return result
-
-        SqliteJournal._transact = mortal
+        die_at_commit_point(int(sys.argv[1]))
         with wakelog.open(sys.argv[2]) as store:
             store.run(main, run_id="r")
             store.signal("r", "go", "signal")

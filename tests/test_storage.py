@@ -14,6 +14,7 @@ import apsw
 import pytest
 
 import wakelog
+from rig import sql
 from wakelog.storage import sqlite_database
 
 
@@ -25,14 +26,6 @@ async def double(n):
 @wakelog.workflow
 async def chain(n=3):
     return [await double(i) for i in range(n)]
-
-
-def sql(store, statement, *values):
-    connection = apsw.Connection(f"{store.location}/wakelog.db")
-    try:
-        return connection.execute(statement, values).get
-    finally:
-        connection.close()
 
 
 def stored_bytes(store):

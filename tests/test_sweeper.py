@@ -19,7 +19,7 @@ def git(*words):
 def sweep(project):
     shutil.copy(EXAMPLES / "lint_sweeper.py", project.file)
 
-    def run(files, *words, **options):
+    def run(files, *words, meanwhile=None):
         for name, text in files.items():
             Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
             Path("repo", name).write_bytes(text.encode())
@@ -31,7 +31,13 @@ def sweep(project):
         Path("repo/a.py").write_text("import sys  # not even staged\n")
         Path("repo/untracked.py").write_text("import os\n")
         before = users_work()
-        result = project.json("run", "flow.py:sweep", "repo=repo", "--id", "r", *words, **options)
+        project.start("run", "flow.py:sweep", "repo=repo", "--id", "r", *words).communicate()
+        for request in project.json("approvals"):
+            assert "-import os" in request["payload"]["diff"] and "sweep" not in git("branch")
+            project.cli("approve", request["id"])
+        if meanwhile:
+            return meanwhile()
+        result = project.json("resume", "r")
         assert users_work() == before
         return result["result"]
 
@@ -75,6 +81,15 @@ def test_a_repeated_commit_makes_no_second_one(sweep, project):
     refs = git("for-each-ref")
     again = project.json("resume", "r", "--at", project.json("show", "r")["calls"][-1]["call"])
     assert (again["executed"], again["result"], git("for-each-ref")) == (1, result, refs)
+
+
+def test_it_notices_that_the_repository_moved_while_it_waited(sweep, project):
+    sweep({"a.py": "import os\n"}, meanwhile=lambda: git("commit", "-qm", "More", "--no-gpg-sign"))
+    reason = project.json("resume", "r", status=3)["reason"]
+    assert all(git("rev-parse", name).strip() in reason for name in ("HEAD", "HEAD~"))
+    assert "sweep" not in git("branch")
+    project.cli("resolve", "r", "--keep")
+    assert project.json("resume", "r")["result"]["branch"] in git("branch")
 
 
 def test_a_folder_that_is_no_repository_blocks_with_the_cause(project):

@@ -3,30 +3,12 @@
 import asyncio
 import contextlib
 import gc
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
 import wakelog
 from rig import calls_of, eventually, types_of
-from wakelog.model import clock
-
-
-@pytest.fixture
-def later(monkeypatch):
-    real = clock.now
-
-    def move(**offset):
-        monkeypatch.setattr(clock, "now", lambda: real() + timedelta(**offset))
-
-    return move
-
-
-@pytest.fixture
-def background():
-    with ThreadPoolExecutor() as pool:
-        yield pool.submit
 
 
 def test_a_pending_sleep_keeps_its_deadline(store, later):
@@ -216,3 +198,16 @@ def test_cancel_stops_a_live_run_and_keeps_what_it_finished(store, ran, backgrou
     assert (store.resume("r").status, ran) == ("succeeded", [0, 1, 1, 2])
     with pytest.raises(wakelog.Conflict):
         store.cancel("r")
+
+
+@pytest.mark.parametrize(("minutes", "winner"), [(30, 0), (90, 1)])
+def test_a_race_with_a_sleep_ends_the_same_with_no_process_up(store, later, minutes, winner):
+    @wakelog.workflow
+    async def main():
+        return (await wakelog.race(wakelog.receive("go"), wakelog.sleep("1h")))[0]
+
+    store.run(main, run_id="r")
+    later(minutes=minutes)
+    store.signal("r", "go")
+    later(hours=5)
+    assert store.resume("r").result == winner

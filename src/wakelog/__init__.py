@@ -1,5 +1,7 @@
 """wakelog: the system of record for AI-agent workflows."""
 
+from wakelog.authority.approvals import ApprovalRequest
+from wakelog.engine.calls.approvals import approval
 from wakelog.engine.calls.children import child
 from wakelog.engine.calls.concurrency import parallel, pipeline, race
 from wakelog.engine.calls.context import current, emit, spend
@@ -7,53 +9,72 @@ from wakelog.engine.calls.draws import patched, random, spent, uuid
 from wakelog.engine.calls.signals import receive
 from wakelog.engine.calls.step_definition import step
 from wakelog.engine.calls.timers import now, sleep
+from wakelog.engine.calls.unchanged import unchanged
 from wakelog.engine.plan import Plan
 from wakelog.engine.run import Event, Progress, Run
 from wakelog.engine.workflow.definition import Workflow, workflow
+from wakelog.evidence.verify import Verification
+from wakelog.model.authority import Grant
 from wakelog.model.budget import Budget
 from wakelog.model.errors import (
     Blocked,
     Busy,
     Conflict,
     Expired,
+    KeyUnavailable,
     NondeterminismError,
+    NotAllowed,
+    NotDone,
     NotFinished,
     NotFound,
     Refusal,
+    Rejected,
     StepError,
     StepTimeout,
     StorageError,
+    Tampered,
     UnreadableValue,
     UnstorableValue,
     UsageError,
     WakelogError,
 )
+from wakelog.model.secrets import Secret
 from wakelog.model.values import register
-from wakelog.store import Store, open
+from wakelog.store import Store, open, verify_bundle
 
 __all__ = [
+    "ApprovalRequest",
     "Blocked",
     "Budget",
     "Busy",
     "Conflict",
     "Event",
     "Expired",
+    "Grant",
+    "KeyUnavailable",
     "NondeterminismError",
+    "NotAllowed",
+    "NotDone",
     "NotFinished",
     "NotFound",
     "Plan",
     "Progress",
     "Refusal",
+    "Rejected",
     "Run",
+    "Secret",
     "StepError",
     "StepTimeout",
     "StorageError",
     "Store",
+    "Tampered",
     "UnreadableValue",
     "UnstorableValue",
     "UsageError",
+    "Verification",
     "WakelogError",
     "Workflow",
+    "approval",
     "child",
     "current",
     "emit",
@@ -70,6 +91,8 @@ __all__ = [
     "spend",
     "spent",
     "step",
+    "unchanged",
     "uuid",
+    "verify_bundle",
     "workflow",
 ]

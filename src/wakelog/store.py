@@ -3,27 +3,38 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+from wakelog.authority.approvals import Approvals
+from wakelog.authority.people import People
+from wakelog.authority.policy import Policy
 from wakelog.engine import driver, opening, operations, overview, run
 from wakelog.engine.execution import Runtime
 from wakelog.engine.fork import fork
 from wakelog.engine.opening import Intent
 from wakelog.engine.plan import Plan, plan
 from wakelog.engine.record import ownership
-from wakelog.engine.record.log import Appender, RunLog, unknown_run
+from wakelog.engine.record.keeper import Keeper
+from wakelog.engine.record.log import RunLog
 from wakelog.engine.run import Event, Progress, Run
 from wakelog.engine.workflow.definition import Workflow, check_workflow, defined_workflow
+from wakelog.evidence import bundles, seals
+from wakelog.evidence.verify import Verification, verify_store
 from wakelog.model.budget import Budget
 from wakelog.model.durations import Duration, to_seconds
-from wakelog.model.errors import UsageError, did_you_mean
+from wakelog.model.errors import Tampered, UsageError, did_you_mean
 from wakelog.model.events import Action, OnEdit, Status
 from wakelog.model.names import check_run_id
-from wakelog.model.rows import RunRow
+from wakelog.model.rows import STORE_CHAIN, RunRow
 from wakelog.model.values import Classes
+from wakelog.storage.appender import Appender, unknown_run
+from wakelog.storage.files import written_whole
 from wakelog.storage.location import open_storage
+from wakelog.storage.settings import Settings
 
 Until = Literal["idle", "done"]
+FilePath = str | os.PathLike[str]
 OnProgress = Callable[[Progress], None]
 
 _MIN_LEASE_SECONDS = 0.2
@@ -45,13 +56,36 @@ def open(
     lease_seconds = to_seconds(lease, "The lease")
     if lease_seconds < _MIN_LEASE_SECONDS:
         raise UsageError(f"The lease must be at least {_MIN_LEASE_SECONDS} s, not {lease!r}.")
-    return Store(Runtime(open_storage(location, create=create), lease_seconds))
+    storage, settings = open_storage(location, create=create)
+    return Store(Runtime(storage, lease_seconds, Keeper(settings)), settings)
+
+
+def verify_bundle(bundle: FilePath, *, seal: FilePath | None = None) -> Verification:
+    """Check an exported run, with no store. With `seal`, also that the same key signed both."""
+    return _verified(seal, lambda read: bundles.verify_bundle(_path(bundle), read))
+
+
+def _verified(
+    seal: FilePath | None, check: Callable[[seals.Seal | None], Verification]
+) -> Verification:
+    try:
+        return check(None if seal is None else seals.read(_path(seal)))
+    except Tampered as error:
+        return Verification(str(error))
+
+
+def _path(given: FilePath) -> Path:
+    return Path(given).expanduser()
 
 
 class Store:
     """Runs and their journals. Get one from `wakelog.open`; it may be shared between threads."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self.approvals = Approvals(runtime.storage, settings)
+        self.people = People(settings)
+        self.policy = Policy(settings)
+        self._settings = settings
         self._runtime = runtime
         self._storage = runtime.storage
         self.location = runtime.storage.location
@@ -235,9 +269,10 @@ class Store:
         runs = (run.stored(self._storage, row, Classes(), read_now=False) for row in rows)
         return [found for found in runs if found.status in wanted][:limit]
 
-    def events(self, run_id: str, *, after: int = 0) -> list[Event]:
-        """The run's journal, or the part of it after a sequence number. The chain is checked."""
-        reader = Appender(self._storage, self._row(run_id).id)
+    def events(self, run_id: str | None = None, *, after: int = 0) -> list[Event]:
+        """A run's checked journal, or with no id the store's own, after a sequence number."""
+        run_id = STORE_CHAIN if run_id is None else self._row(run_id).id
+        reader = Appender(self._storage, run_id)
         entries = self._storage.journal.entries(run_id, max(0, after - 1))
         if after > 0 and entries:
             reader.head, *entries = entries
@@ -280,6 +315,22 @@ class Store:
         one, and `fail` raises its failure in the workflow.
         """
         operations.resolve(self._storage, check_run_id(run_id), call, action, result, note)
+
+    def verify(self, *, seal: FilePath | None = None) -> Verification:
+        """Check chains, payloads and derived rows; with `seal`, also what it covers."""
+        return _verified(seal, lambda read: verify_store(self._storage, read))
+
+    def seal(self, to: FilePath) -> None:
+        """Write a signed checkpoint over all runs. Keep it where the store's writers cannot."""
+        with written_whole(_path(to)) as file:
+            file.write(seals.make(self._settings))
+
+    def export(self, run_id: str, to: FilePath) -> None:
+        """Write a run and its children as a signed bundle."""
+        run_id = self._row(run_id).id
+        self._settings.refresh()
+        with written_whole(_path(to)) as file:
+            bundles.write(self._storage, run_id, file)
 
 
 def _resuming(

@@ -7,11 +7,12 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 
 from wakelog import WakelogError
-from wakelog.cli import deciding, reading, running
+from wakelog.cli import approving, deciding, governing, proving, reading, running, why
 from wakelog.cli.app import BAD_INPUT, app
 from wakelog.cli.output import complain
 
-__all__ = ["deciding", "main", "reading", "running"]
+# Importing a module registers its commands.
+__all__ = ["approving", "deciding", "governing", "main", "proving", "reading", "running", "why"]
 
 _INTERRUPTED = 130
 

@@ -14,8 +14,8 @@ NOT_FINISHED = 3
 app = App(
     name="wakelog",
     help="Run agent workflows that survive crashes and edits, and read what they did.\n\n"
-    "Exit status: 0 done; 1 the run failed or was cancelled; 2 bad usage or input; "
-    "3 the run is waiting or blocked.",
+    "Exit status: 0 done; 1 the run failed or was cancelled, or the check failed; "
+    "2 bad usage or input; 3 the run is waiting or blocked.",
     help_format="plaintext",
     version=lambda: version("wakelog"),
     default_parameter=Parameter(negative=(), show_default=False),
@@ -29,13 +29,12 @@ Json: TypeAlias = Annotated[bool, Parameter(help="Print JSON.")]
 RunId: TypeAlias = Annotated[str, Parameter(help="The run's id, or a unique prefix of it.")]
 
 
-def open_existing(location: str | None, run: str) -> wakelog.Store:
+def open_existing(location: str | None, run: str | None = None) -> wakelog.Store:
     try:
         return wakelog.open(location, create=False)
     except wakelog.NotFound as error:
-        raise wakelog.NotFound(
-            f'{str(error).rstrip(".")}, so there is no run "{run}". Name the store with --store.'
-        ) from None
+        so = f', so there is no run "{run}"' if run else ""
+        raise wakelog.NotFound(f"{str(error).rstrip('.')}{so}. Name one with --store.") from None
 
 
 def full_id(store: wakelog.Store, prefix: str) -> str:

@@ -1,6 +1,7 @@
 """Reading typed-in values: name=value by the parameter's annotation, budgets, and JSON."""
 
 import contextlib
+import dataclasses
 import enum
 import inspect
 import json
@@ -13,13 +14,10 @@ from typing import Any
 
 import msgspec
 
-from wakelog import Budget, UsageError, Workflow
+from wakelog import Budget, Secret, UsageError, Workflow
 from wakelog.model.durations import to_seconds
 from wakelog.model.errors import did_you_mean
-
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+from wakelog.model.names import read_boolean
 
 
 def _pairs(words: Iterable[str], example: str) -> Iterator[tuple[str, str]]:
@@ -43,6 +41,8 @@ def workflow_arguments(workflow: Workflow[..., Any], words: Iterable[str]) -> di
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             expected = annotation.__name__ if type(annotation) is type else str(annotation)
             detail = " ".join(str(error).split())
+            if annotation is Secret:  # what was typed may be the secret itself
+                raise UsageError(f"{name}: {detail}") from None
             raise UsageError(f'{name} must be {expected}, and "{text}" is not: {detail}') from None
     return arguments
 
@@ -71,9 +71,9 @@ def _read(text: str, annotation: Any) -> Any:
     if origin in (typing.Union, types.UnionType):
         return _read_any_of(text, members)
     if annotation is bool:
-        if text.strip().lower() not in _BOOLEANS:
-            raise ValueError("write true or false")
-        return _BOOLEANS[text.strip().lower()]
+        return read_boolean(text, "it")
+    if annotation is Secret:
+        return Secret(text)
     if annotation in (int, float):
         with contextlib.suppress(ValueError):
             return annotation(text)
@@ -86,12 +86,23 @@ def _read(text: str, annotation: Any) -> Any:
         return _choice(text, members or list(annotation))
     is_many = inspect.isclass(origin) and issubclass(origin, Iterable) and _is_plain(origin)
     if text.lstrip().startswith(("[", "{")) and not _is_path(origin):
-        return _convert(_json(text), annotation)
+        _refuse_unknown_fields(_json(text), annotation)
+        return msgspec.json.decode(text, type=annotation, strict=False, dec_hook=_convert_other)
     if is_many and not issubclass(origin, Mapping):  # a,b,c
         items = [item.strip() for item in text.split(",")] if text.strip() else []
         is_uniform = len(members) == 1 or members[1:] == (...,)
-        return _convert([_read(i, members[0]) if is_uniform else i for i in items], annotation)
+        kinds = [members[0]] * len(items) if is_uniform else members or [str] * len(items)
+        if len(kinds) != len(items):
+            raise ValueError(f"give {len(kinds)} values")
+        return _convert(list(map(_read, items, kinds)), annotation)
     return _convert(text, annotation)
+
+
+def _refuse_unknown_fields(value: Any, annotation: Any) -> None:
+    if dataclasses.is_dataclass(annotation) and isinstance(value, dict):
+        fields = [field.name for field in dataclasses.fields(annotation)]
+        for name in value.keys() - fields:
+            raise ValueError(f'it has no field "{name}".{did_you_mean(name, fields)}')
 
 
 def _is_plain(cls: type) -> bool:

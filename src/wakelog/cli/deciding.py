@@ -10,7 +10,7 @@ from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
 from wakelog.cli.arguments import json_or_text, strict_json
 
 
-def _confirm(store: wakelog.Store, run_id: str, did: str, location: str | None, json: bool) -> None:
+def confirm(store: wakelog.Store, run_id: str, did: str, location: str | None, json: bool) -> None:
     run = store.describe(run_id, calls=False)
     if json:
         output.print_json(run)
@@ -34,7 +34,7 @@ def fork(
     """
     with open_existing(store, run) as opened:
         forked = opened.fork(full_id(opened, run), at=at, new_id=id)
-        _confirm(opened, forked.id, f"Run {forked.id} is {forked.reason}.", store, json)
+        confirm(opened, forked.id, f"Run {forked.id} is {forked.reason}.", store, json)
 
 
 @app.command(sort_key=7)
@@ -48,7 +48,7 @@ def cancel(run: RunId, /, *, store: Location = None, json: Json = False) -> None
         did = f"Run {after.id} is {after.status}."
         if after.status == "running":
             did += " Its process has been asked to stop, and will once its event loop is free."
-        _confirm(opened, after.id, did, store, json)
+        confirm(opened, after.id, did, store, json)
 
 
 @app.command(sort_key=8)
@@ -69,7 +69,7 @@ def signal(
     with open_existing(store, run) as opened:
         run_id = full_id(opened, run)
         opened.signal(run_id, name, parsed)
-        _confirm(opened, run_id, f'Sent "{name}" to run {run_id}.', store, json)
+        confirm(opened, run_id, f'Sent "{name}" to run {run_id}.', store, json)
 
 
 @app.command(sort_key=9)
@@ -99,4 +99,4 @@ def resolve(
     with open_existing(store, run) as opened:
         run_id = full_id(opened, run)
         opened.resolve(run_id, call, action=actions[0], note=note, **value)
-        _confirm(opened, run_id, f"Recorded: {actions[0]}.", store, json)
+        confirm(opened, run_id, f"Recorded: {actions[0]}.", store, json)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from wakelog.model.secrets import mask
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
@@ -22,6 +24,7 @@ STYLES = {
 
 
 def printable(text: str, *, keep: str = "") -> str:
+    text = mask(text)
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
@@ -84,6 +87,10 @@ def duration(seconds: float) -> str:
         if seconds / size < limit:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds / 86400:.1f} days"
+
+
+def iso(moment: datetime | None) -> str | None:
+    return moment.isoformat().replace("+00:00", "Z") if moment else None
 
 
 def local_time(moment: datetime | str) -> str:

@@ -48,12 +48,8 @@ def list_runs(
 
 def _summary(run: wakelog.Run) -> dict[str, Any]:
     keys = ("id", "status", "reason", "workflow", "goal", "parent")
-    times = {key: getattr(run, key) for key in ("created_at", "updated_at")}
-    return (
-        {key: getattr(run, key) for key in keys}
-        | {key: moment.isoformat().replace("+00:00", "Z") for key, moment in times.items()}
-        | {"spent": run.spent._asdict()}
-    )
+    times = {key: output.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
+    return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
 
 
 def _print_table(runs: list[wakelog.Run]) -> None:

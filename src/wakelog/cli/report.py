@@ -20,7 +20,7 @@ _MAX_RESULT_LINES = 40
 
 
 def print_outcome(run: Described, location: str | None) -> None:
-    say(_headline(run), *_outcome(run))
+    say(headline(run), *_outcome(run))
     if run["status"] == "succeeded":
         say(line(("Details: ", "dim"), command(["show", run["id"]], location)))
     else:
@@ -35,18 +35,19 @@ def print_run(run: Described, location: str | None, *, superseded: bool) -> None
         "started": local_time(run["created_at"]),
         "parent": run["parent"],
         "forked from": run["forked_from"],
+        "encrypted": run["needs_key"] and "its values cannot be shown without the store's key",
         "survived": run["interruptions"] and count(run["interruptions"], "interruption"),
     }
-    say(_headline(run), *(line((f"{k:<12}", "dim"), v) for k, v in facts.items() if v), "")
+    say(headline(run), *(line((f"{k:<12}", "dim"), v) for k, v in facts.items() if v), "")
     calls = [call for call in run["calls"] if superseded or not call["superseded"]]
     if calls:
-        say(*_Tree(calls, run["branches"]).lines("", ""), "")
+        say(*_Tree(calls, run).lines("", ""), "")
     if hidden := len(run["calls"]) - len(calls):
         say(line((f"{count(hidden, 'superseded call')} hidden; --all shows them.", "dim")))
     say(*_outcome(run), _next(run, location))
 
 
-def _headline(run: Described) -> "Text":
+def headline(run: Described) -> "Text":
     totals = [f"{run['executed']} executed", f"{run['reused']} reused", cost(run["spent"])]
     if run["status"] in ("running", "interrupted") and "calls" in run:  # not counted until it stops
         totals[:2] = [count(run["spent"]["calls"], "step")]
@@ -74,13 +75,23 @@ def _outcome(run: Described) -> Iterator["Text | str"]:
             yield line((f"  raised at {run['raised_at']}", "dim"))
 
 
+def change_text(change: Described | None) -> str:
+    values = (
+        f": was {preview(change['old'], 100)}, now {preview(change['new'], 100)}" if change else ""
+    )
+    return f"the world moved{values}"
+
+
 def _next(run: Described, location: str | None) -> "Text":
     return line(("Next: ", "dim"), (command(run["next"], location), "bold"))
 
 
 class _Tree:
-    def __init__(self, calls: list[Described], labels: dict[str, str]) -> None:
-        self._labels = labels
+    def __init__(self, calls: list[Described], run: Described) -> None:
+        self._labels = run["branches"]
+        self._approvals = defaultdict(list)
+        for approval in run["approvals"]:
+            self._approvals[approval["call"]].append(approval)
         self._width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
         self._digits = len(str(calls[-1]["call"]))
         # By path: a branch's calls, groups and tasks, and a group's branches, in order of start.
@@ -127,7 +138,9 @@ class _Tree:
         attempts, state = call["attempts"], call["state"]
         seconds = [attempt["seconds"] for attempt in attempts if attempt["seconds"] is not None]
         facts = [
-            "" if state == "succeeded" else state,
+            "in doubt" if call["in_doubt"] else "" if state == "succeeded" else state,
+            "once" * call["once"],
+            "found by reconcile" * call["reconciled"],
             f"until {local_time(call['until'])}" if call["until"] and state == "waiting" else "",
             f"run {call['child']}" if call["child"] else "",
             count(len(attempts), "attempt") if len(attempts) > 1 else "",
@@ -136,9 +149,16 @@ class _Tree:
             f"superseded: {call['superseded']}" if call["superseded"] else "",
         ]
         mark = (f"{_MARKS.get(state, '…')} ", STYLES.get(state, ""))
-        row = self._row(call["call"], stem, mark, call["name"], f"({call['arguments']})")
+        row = self._row(
+            call["call"],
+            stem,
+            mark,
+            "approval " * (call["kind"] == "approval"),
+            call["name"],
+            f"({call['arguments']})",
+        )
         tail = line((f"  {', '.join(filter(None, facts))}", "dim"))
-        if call["result"] not in (None, "None") and call["kind"] != "race":
+        if call["result"] not in (None, "None") and call["kind"] not in ("race", "approval"):
             row += line((" → ", "dim"), call["result"])
         row.truncate(max(40, self._width - tail.cell_len), overflow="ellipsis")
         row += tail
@@ -149,6 +169,11 @@ class _Tree:
             if attempt["error"] or (attempt["outcome"] != "succeeded" and len(attempts) > 1):
                 what = attempt["error"] or attempt["outcome"]
                 yield self._detail(below, f"attempt {attempt['attempt']}: {what}")
+        for text in (*call["withheld"], *map(change_text, call["changes"])):
+            yield self._detail(below, text)
+        for approval in self._approvals[call["call"]]:
+            by = f", answered by {approval['answer']['by']}" if approval["answer"] else ""
+            yield self._detail(below, f"request {approval['id']}: {approval['state']}{by}")
         for decision in call["decisions"]:
             why = f": {decision['note']}" if decision["note"] else ""
             yield self._detail(below, f"resolved by {decision['by']} ({decision['action']}){why}")

@@ -20,6 +20,7 @@ from wakelog.cli.app import (
     full_id,
     open_existing,
 )
+from wakelog.cli.approving import ask_on_terminal
 from wakelog.cli.arguments import read_budget, workflow_arguments
 from wakelog.cli.loading import load_workflow
 from wakelog.cli.progress import Display, stdout_kept_clean
@@ -62,6 +63,7 @@ def run(
     with wakelog.open(store) as opened:
         return _execute(
             opened,
+            chosen,
             lambda display: opened.run(
                 chosen, args or None, run_id=id, budget=limits, until=until, on_progress=display
             ),
@@ -106,6 +108,7 @@ def resume(
             return 0
         return _execute(
             opened,
+            chosen,
             lambda display: opened.resume(
                 run_id, chosen, budget=limits, until=until, on_progress=display, **options
             ),
@@ -126,12 +129,21 @@ def _recorded_workflow(store: wakelog.Store, run_id: str) -> wakelog.Workflow[..
 
 
 def _execute(
-    store: wakelog.Store, start: Callable[[Display], wakelog.Run], location: str | None, json: bool
+    store: wakelog.Store,
+    workflow: wakelog.Workflow[..., Any],
+    start: Callable[[Display], wakelog.Run],
+    location: str | None,
+    json: bool,
 ) -> int:
     display = Display()
     try:
         with stdout_kept_clean(json), display:
             ended = start(display)
+        executed, reused = ended.executed, ended.reused
+        while ended.status == "waiting" and not json and ask_on_terminal(store, ended.id):
+            with display:
+                ended = store.run(workflow, run_id=ended.id, on_progress=display)
+            executed += ended.executed
     except (KeyboardInterrupt, SystemExit, wakelog.StorageError) as error:
         if display.run_id is None:
             raise
@@ -143,7 +155,9 @@ def _execute(
             return NOT_FINISHED
         raise
     described = store.describe(ended.id, calls=False)
-    described |= {"executed": ended.executed, "reused": ended.reused}
+    described |= {"executed": executed, "reused": reused}
+    if described["status"] != ended.status:  # as this process left it, such as without its key
+        described |= {"status": ended.status, "reason": ended.reason, "result": None}
     if json:
         output.print_json(described)
     else:

@@ -15,7 +15,7 @@ from wakelog.engine.run import Progress, Run
 from wakelog.engine.tally import Tally
 from wakelog.engine.workflow.definition import Workflow
 from wakelog.engine.workflow.replay import Replay
-from wakelog.model.errors import UsageError
+from wakelog.model.errors import KeyUnavailable, UsageError
 from wakelog.model.values import Classes
 
 T = TypeVar("T")
@@ -24,6 +24,24 @@ _PROGRESS_SECONDS = 0.1
 
 
 async def execute(
+    runtime: Runtime,
+    log: RunLog,
+    workflow: Workflow[..., Any],
+    intent: Intent,
+    on_progress: Callable[[Progress], None] | None,
+) -> Run:
+    try:
+        return await _execute(runtime, log, workflow, intent, on_progress)
+    except KeyUnavailable as error:
+        # Not recorded if found before the start: the key may be missing for this process alone.
+        row = runtime.storage.journal.row(log.run_id)
+        if row is None:
+            raise
+        blocked = row._replace(status="blocked", reason=str(error), executed=0, reused=0)
+        return Run(blocked, lambda: None)
+
+
+async def _execute(
     runtime: Runtime,
     log: RunLog,
     workflow: Workflow[..., Any],

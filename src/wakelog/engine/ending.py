@@ -9,7 +9,7 @@ from typing import Any
 from wakelog.engine.workflow import failures, guard
 from wakelog.engine.workflow.replay import Replay
 from wakelog.model import events as ev
-from wakelog.model.errors import StepError, UnreadableValue, UsageError, summarize
+from wakelog.model.errors import KeyUnavailable, StepError, UnreadableValue, UsageError, summarize
 from wakelog.model.values import Captured, Classes, capture, capture_fields, rebuild
 
 
@@ -21,6 +21,7 @@ class Ending:
     error: BaseException | None = None  # the workflow's, or what interrupted the execution
     needs_only_time_until: datetime | None = None
     needs_resume: bool = True  # if blocked: no decision written to the journal would help
+    at_parents_gate: bool = False
 
 
 def stopped(status: ev.Status, reason: str, **fields: Any) -> Ending:
@@ -32,6 +33,8 @@ def interrupted(error: BaseException) -> Ending:
     ending = stopped(
         "interrupted", "stopped by Ctrl-C or its caller" if by_user else summarize(error)
     )
+    if isinstance(error, KeyUnavailable):
+        ending = stopped("blocked", str(error))
     ending.error = error
     return ending
 

@@ -7,7 +7,7 @@ the workflow, launch what it asks for, and see whether anything can still move.
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -41,7 +41,7 @@ class Runtime:
 
     storage: Storage
     lease_seconds: float
-    keeper: Keeper = field(default_factory=Keeper)
+    keeper: Keeper
 
 
 class Execution:
@@ -67,7 +67,8 @@ class Execution:
         self._timer: asyncio.TimerHandle | None = None
         self._next_poll = 0.0
         self._reused_counted = 0
-        replay.host, replay.wake = self.host, self.wake
+        self.parent: Execution | None = None
+        replay.live, replay.host, replay.wake = self, self.host, self.wake
         recorder.on_news = lambda: threads.call_from_thread(self.host, self.wake)
 
     # What requests use.
@@ -78,7 +79,7 @@ class Execution:
 
     @property
     def over(self) -> bool:
-        return self._ended.done()
+        return self._ended.done() or (self.parent is not None and self.parent.over)
 
     def wake(self) -> None:
         if not self._scheduled:
@@ -89,9 +90,22 @@ class Execution:
         self._waits.add(request, wait)
         self.wake()
 
-    def stop_waiting(self, request: Request) -> None:
-        self._waits.remove(request)
+    def stop_waiting(self, request: Request) -> bool:
         self.polls.pop(request, None)
+        return self._waits.remove(request)
+
+    def wake_due(self, moment: datetime) -> None:
+        for request in self._waits.due(moment):
+            request.wake(self)
+
+    def act_on_decision(self, request: Request) -> None:
+        """Go on from what someone else has written to the call's record."""
+        request.record = self.history.calls[request.number or 0]
+        if request.record.outcome:
+            self._live.pop(request, None)
+            self.replay.answer_from_record(request)
+        else:
+            self.wait(request, Wait("", clock.now(), needs_only_time=True))
 
     def spawn(
         self,
@@ -148,7 +162,7 @@ class Execution:
             if self._timer:
                 self._timer.cancel()
             self.replay.tear_down()
-        if end.event.status == "interrupted" and end.error:
+        if end.event.status in ("interrupted", "blocked") and end.error:
             raise end.error
         return end
 
@@ -235,14 +249,16 @@ class Execution:
                 self.cancel(f"cancelled by {event.by}")
             case ev.SignalSent():
                 self.mailroom.inbox_changed(event.name)
-            case ev.CallResolved():
-                for request in self._live:
-                    if request.number == event.call and self._waits.remove(request):
+            case ev.CallResolved() | ev.ApprovalAnswered():
+                for request in self._waits.ended_by(self.log.run_id, event.call):
+                    self.stop_waiting(request)
+                    if request.number != event.call:
+                        request.wake(self)
+                    elif self.history.calls[event.call].outcome:
+                        self.act_on_decision(request)
+                    else:
                         request.record = self.history.calls[event.call]
-                        if request.record.outcome:
-                            self.replay.answer_from_record(request)
-                        else:
-                            request.launch(self)
+                        request.launch(self)
             case _:
                 self.mailroom.inbox_changed()
 
@@ -268,6 +284,8 @@ class Execution:
             for request in requests:
                 self._live[request] = None
                 request.launch(self)
+        while replay.unwanted:
+            replay.unwanted.pop().interrupt(self)
         if not self.ledger.urgent:  # else the inbox may be about to get signals back
             self.mailroom.deliver()
             if self._waits:
@@ -275,8 +293,7 @@ class Execution:
         self.slots.dispatch()
 
     def _wake_waiting(self) -> None:
-        for request in self._waits.due(clock.now()):
-            request.wake(self)
+        self.wake_due(clock.now())
         if self.polls and self.host.time() >= self._next_poll:
             self._next_poll = self.host.time() + _POLL_SECONDS * (1 + len(self.polls) / 100)
             for poll in list(self.polls.values()):
@@ -338,6 +355,7 @@ class Execution:
             return
         end = ending.stopped(status, reason, wake_at=wake_at)
         end.needs_only_time_until, end.needs_resume = moves_at, waits.all_need_resume()
+        end.at_parents_gate = bool(self.parent) and waits.any_outside(self.log.run_id)
         self._let_go = self.recorder.stop(self._with_totals(end), None, unless_news=True)
         if self._let_go:
             self._end(end)
@@ -346,7 +364,8 @@ class Execution:
 
 
 _NEWS = frozenset(
-    {ev.CancelRequested, ev.SignalSent, ev.CallResolved, ev.CallsSuperseded, ev.CallCancelled}
+    {ev.CancelRequested, ev.SignalSent, ev.CallResolved, ev.ApprovalAnswered}
+    | {ev.CallsSuperseded, ev.CallCancelled}
 )
 
 

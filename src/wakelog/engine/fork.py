@@ -5,10 +5,13 @@ import os
 import msgspec
 
 from wakelog.engine.calls.children import child_id
-from wakelog.engine.record.log import Draft, RunLog
+from wakelog.engine.operations import operator
+from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev
 from wakelog.model.errors import Conflict
+from wakelog.model.history import CallRecord
 from wakelog.model.rows import RunRow
+from wakelog.storage.appender import Draft
 from wakelog.storage.interfaces import Storage
 
 
@@ -18,8 +21,13 @@ def fork(
     """Copy the calls that began before call `at`, or for a child run all of them."""
     source = RunLog(storage, source_id)
     events, history = source.read(), source.history
+    if history.created.covered and parent is None:
+        raise Conflict(f"Run {source_id} acts under its parent's grant. Fork the parent instead.")
     end = events[-1].seq + 1 if at is None else source.call(at).start.seq
     copied = {number for number, record in history.calls.items() if record.start.seq < end}
+    # Later `once` calls come along as superseded, so that the fork cannot repeat them unasked.
+    inherited = {n for n, r in history.calls.items() if n not in copied and _has_once(storage, r)}
+    copied |= inherited
     consumed = {e.signal for e in events if isinstance(e, ev.CallSucceeded) and e.call in copied}
 
     created = ev.RunCreated(
@@ -34,12 +42,21 @@ def fork(
     copies: list[ev.Event] = [created]
     new_seqs: dict[int | None, int] = {}
     children: dict[str, str] = {}
+    approval_ids: dict[str, str] = {}
     for event in events:
         copy = msgspec.structs.replace(event)
         match copy:
             case ev.CallEvent() if copy.call in copied:
                 if isinstance(copy, ev.CallSucceeded):
                     copy.signal = new_seqs.get(copy.signal)
+                elif isinstance(
+                    copy,
+                    ev.ApprovalRequested
+                    | ev.ApprovalAnswered
+                    | ev.ApprovalRevoked
+                    | ev.ApprovalExpired,
+                ):
+                    copy.id = approval_ids.setdefault(copy.id, os.urandom(6).hex())
                 elif isinstance(copy, ev.CallStarted) and copy.child:
                     own = child_id(new_id, copy.name, copy.arguments, copy.occurrence)
                     children[copy.child] = copy.child = own
@@ -52,6 +69,20 @@ def fork(
             case _:
                 continue
         copies.append(copy)
+    if inherited:
+        copies.append(
+            ev.CallsSuperseded(calls=tuple(sorted(inherited)), why="it is after the fork")
+        )
+    for call, approval in history.latest_approval.items():
+        if call in copied and approval.is_open:
+            lapsed = ev.ApprovalExpired(call=call, id=approval_ids[approval.request.id])
+            copies.append(lapsed if approval.request.renewal else ev.CallCancelled(call=call))
+        elif call in copied and approval.answer and approval.answer.granted:
+            id, note = approval_ids[approval.request.id], "a fork inherits no grant"
+            copies.append(
+                ev.ApprovalRevoked(call=call, id=id, by=operator(), identified="os-user", note=note)
+            )
+    created.covered = history.created.covered and parent is not None
     created.since = history.since
     created.retry = tuple(call for call in history.fatal if call in copied)
 
@@ -67,3 +98,10 @@ def fork(
                 fork(storage, old, new, None, parent=new_id)
     log = RunLog(storage, new_id)
     log.amend(decide)
+
+
+def _has_once(storage: Storage, record: CallRecord) -> bool:
+    if record.start.child is None:
+        return record.once
+    calls = RunLog.load(storage, record.start.child, missing_ok=True).history.calls
+    return any(_has_once(storage, inner) for inner in calls.values())

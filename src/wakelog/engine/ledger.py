@@ -8,7 +8,7 @@ from wakelog.engine.workflow.replay import Replay
 from wakelog.engine.workflow.request import Request
 from wakelog.engine.workflow.reuse import EARLIER_WORK_RAN_AGAIN
 from wakelog.model import events as ev
-from wakelog.model.values import Captured, capture
+from wakelog.model.values import Captured, capture, rebuild
 
 
 class Ledger:
@@ -61,7 +61,7 @@ class Ledger:
             occurrence=request.occurrence or 0,
             **fields,
         )
-        self.add(event, request.arguments)
+        self.add(event, request.arguments if request.records_inputs else None)
 
     def rewind(self, request: Request, ordinal: int) -> None:
         """Supersede the branch's records from `ordinal` on, which a new outcome will outdate.
@@ -92,3 +92,11 @@ class Ledger:
         """Record the outcome that `request` holds. The workflow gets it after the commit."""
         request.answered = True
         self.add(event, payload, lambda: self._replay.offer(request, event.seq))
+
+    def fail(
+        self, request: Request, event: ev.CallEvent, payload: Captured, error: BaseException
+    ) -> None:
+        """The workflow gets what a replay would get, with the real traceback to read."""
+        copy = rebuild(payload.tree["error"], self._replay.classes, request)
+        request.error = copy.with_traceback(error.__traceback__)
+        self.answer(request, event, payload)

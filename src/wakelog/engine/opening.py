@@ -4,13 +4,14 @@ import inspect
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from wakelog.engine.execution import Execution, Runtime
+from wakelog.engine.gates import Gate
 from wakelog.engine.record import ownership
-from wakelog.engine.record.log import Draft, RunLog
+from wakelog.engine.record.log import RunLog
 from wakelog.engine.record.recorder import Recorder
 from wakelog.engine.tally import Tally
 from wakelog.engine.workflow.definition import Workflow
@@ -18,10 +19,21 @@ from wakelog.engine.workflow.replay import Replay
 from wakelog.model import events as ev
 from wakelog.model.budget import Budget
 from wakelog.model.errors import Busy, Conflict, UsageError
+from wakelog.model.history import CallRecord
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Captured, Classes, capture_fields, rebuild
+from wakelog.storage.appender import Draft
 
 MAX_INTERRUPTIONS = 5
+
+
+@dataclass
+class Family:
+    """What an execution and its children know of each other's records."""
+
+    logs: dict[str, RunLog] = field(default_factory=dict)
+    visited: dict[str, set[int]] = field(default_factory=dict)  # of the runs replayed so far
+    once_calls: list[tuple[RunLog, int]] | None = None  # that may be unmatched
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,8 @@ class Intent:
     patience: timedelta = timedelta(minutes=1)  # the longest sleep that "idle" sits out
     shares_loop: bool = False
     parent: str | None = None
+    family: Family = field(default_factory=Family)
+    gates: tuple[Gate, ...] = ()  # of its parents
     depth: int = 0
     since: int | None = None
     revive: bool = False  # continue even if it succeeded or was cancelled
@@ -68,6 +82,7 @@ def open_run(
     """Take the run. None if there is nothing to execute: its row says why."""
     owner, claimed_at = ownership.new_owner(), time.time()
     drafts: list[Draft] = []
+    vault = runtime.storage.vault
 
     def decide(row: RunRow | None) -> list[Draft]:
         if row and ownership.has_live_owner(row):
@@ -77,6 +92,8 @@ def open_run(
         return drafts
 
     try:
+        if log.payloads.needs_key or vault.wants_encryption(b"")[0]:
+            vault.key()  # now, rather than with a paid result in hand
         log.amend(decide, runtime.lease_seconds)
         if not any(isinstance(draft.event, ev.RunStarted) for draft in drafts):
             ownership.release(owner)
@@ -107,11 +124,17 @@ def opening_events(
             seed=os.urandom(16).hex(),
             budget=intent.budget,
             parent=intent.parent,
+            covered=bool(intent.gates),
         )
         started.time = created.time
         arguments = workflow.capture_arguments(intent.arguments or {}, Classes())
         return [log.draft(created, arguments), Draft(started)]
 
+    if log.history.created.covered and not intent.parent:
+        raise Conflict(
+            f"Run {log.run_id} acts under a grant or an unchanged block of its parent. "
+            f"Resume run {log.history.created.parent} instead."
+        )
     history, new_arguments = log.history, _new_arguments(log, workflow, intent)
     if row.status in ("succeeded", "cancelled") and not intent.revive:
         return []
@@ -126,14 +149,17 @@ def opening_events(
 
     started.workflow = None if workflow.origin == history.workflow else workflow.origin
     started.budget = intent.budget
-    started.retry = tuple(
-        record.start.call
-        for record in history.current()
-        if (record.state == "blocked" and intent.explicit)
-        or (record.state == "failed" and intent.retry_failed)
-    )
-    started.retry = tuple(sorted({*started.retry, *history.fatal}))
+    fatal = set(history.fatal)
+    started.retry = tuple(r.start.call for r in history.current() if _is_retried(r, fatal, intent))
     return [*drafts, log.draft(started, new_arguments), *redo]
+
+
+def _is_retried(record: CallRecord, fatal: set[int], intent: Intent) -> bool:
+    if record.state == "blocked":
+        return intent.explicit and not (record.may_have_acted or record.is_held)
+    if record.state != "failed" or isinstance(record.outcome, ev.ApprovalAnswered):
+        return False  # a rejection always replays
+    return intent.retry_failed or record.start.call in fatal
 
 
 def _new_arguments(log: RunLog, workflow: Workflow[..., Any], intent: Intent) -> Captured | None:
@@ -188,7 +214,12 @@ def _redo(log: RunLog, intent: Intent) -> list[Draft]:
         why = "work before it in the parent run ran again"
     else:
         return []
-    return [Draft(ev.CallsSuperseded(calls=tuple(calls), why=why))] if calls else []
+    drafts = [Draft(ev.CallsSuperseded(calls=tuple(calls), why=why))] if calls else []
+    for record in log.history.current():  # the work is redone in the world as it is now
+        if record.drift and record.start.call not in calls:
+            new = Captured(log.payloads.read(record.drift.payload)["new"])
+            drafts.append(log.draft(ev.ProbeTaken(call=record.start.call), new))
+    return drafts
 
 
 def _reason_not_to_start(
@@ -205,7 +236,10 @@ def _reason_not_to_start(
             f"Its process died {MAX_INTERRUPTIONS} times with no progress in between{during}. "
             "Fix the cause, then resume it."
         )
-    if history.fatal and history.cleanup and not redoing:
+    is_rejection = (
+        isinstance(history.calls[c].outcome, ev.ApprovalAnswered) for c in history.fatal
+    )
+    if history.cleanup and not all(is_rejection) and not redoing:
         later = [str(history.calls[call]) for call in history.cleanup]
         named = ", ".join(later[:10]) + (f" and {len(later) - 10} more" if later[10:] else "")
         return "blocked", (

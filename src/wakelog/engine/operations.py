@@ -1,26 +1,34 @@
 """What people do to a run from outside: signal it, cancel it, or settle one of its calls."""
 
-import getpass
 from typing import Any, get_args
 
+from wakelog.engine.ending import capture_failure
 from wakelog.engine.record import ownership
-from wakelog.engine.record.log import Appender, Draft, RunLog
+from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev
-from wakelog.model.errors import Busy, Conflict, UsageError
+from wakelog.model.errors import Busy, Conflict, StepError, UsageError
 from wakelog.model.history import CallRecord
 from wakelog.model.names import check_name
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Captured, Classes, capture
+from wakelog.storage.appender import Appender, Draft
 from wakelog.storage.interfaces import Storage
 
 NO_RESULT: Any = object()
 
 
 def operator() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return "an unnamed user"
+    """The operating-system user: by the process's id, not by variables that anyone can set."""
+    import psutil
+
+    return psutil.Process().username()
+
+
+def checked_note(note: object) -> str | None:
+    """A note as an event may hold it."""
+    if note is not None and (not isinstance(note, str) or len(note) > ev.MAX_TEXT_LENGTH):
+        raise UsageError(f"A note is text of at most {ev.MAX_TEXT_LENGTH} characters.")
+    return ev.clipped(note) if isinstance(note, str) else None
 
 
 def signal(storage: Storage, run_id: str, name: str, value: Any) -> None:
@@ -77,9 +85,9 @@ def resolve(
         raise UsageError(f"action must be one of {', '.join(get_args(ev.Action))}, not {action!r}.")
     if (action == "result") != (result is not NO_RESULT):
         raise UsageError('result= goes with action="result", and only with that.')
-    if note is not None and (not isinstance(note, str) or len(note) > ev.MAX_TEXT_LENGTH):
-        raise UsageError(f"A note is text of at most {ev.MAX_TEXT_LENGTH} characters.")
     log = RunLog.load(storage, run_id)
+    log.payloads.learn_secrets()
+    note = checked_note(note)
     if call is None and not unsettled(log):
         blocked = storage.journal.rows(parent=run_id, statuses=["blocked"])
         if len(blocked) == 1:
@@ -89,7 +97,7 @@ def resolve(
     def decide(row: RunRow | None) -> list[Draft]:
         assert row
         record = _only_unsettled(log) if call is None else log.call(call)
-        if record.state != "blocked" and ownership.has_live_owner(row):
+        if record.state != "blocked" and not record.drift and ownership.has_live_owner(row):
             raise Busy(f"Run {run_id} is live, and {record} is not blocked.")
         event = ev.CallResolved(call=record.start.call, action=action, by=operator(), note=note)
         return [log.draft(event, _outcome(log, record, event) or value)]
@@ -113,8 +121,9 @@ def unsettled(log: RunLog) -> list[CallRecord]:
     history = log.history
     if (difference := _difference(log)) and difference.call:
         return [history.calls[difference.call]]
-    blocked = [record for record in history.current() if record.state == "blocked"]
-    return blocked or [history.calls[call] for call in history.fatal]
+    blocked = [record for record in history.current() if record.state == "blocked" or record.drift]
+    in_doubt = [r for r in history.current() if r.once and r.doubt and r.state != "failed"]
+    return blocked or in_doubt or [history.calls[call] for call in history.fatal]
 
 
 def _only_unsettled(log: RunLog) -> CallRecord:
@@ -132,14 +141,26 @@ def _only_unsettled(log: RunLog) -> CallRecord:
 def _outcome(log: RunLog, record: CallRecord, event: ev.CallResolved) -> Captured | None:
     """Check that the action fits the call, and give the recorded payload that it adopts, if any."""
     difference, failure = _difference(log), record.last_failure
+    if record.start.kind == "approval":
+        raise Conflict(f"In run {log.run_id}, {record} is an approval: only an answer settles it.")
+    if record.drift:
+        if event.action != "keep":
+            raise Conflict(
+                f"In run {log.run_id}, {record} found a change. Keep accepts it; to redo the work, "
+                f"resume with --at {record.start.call}."
+            )
+        return Captured(log.payloads.read(record.drift.payload)["new"])
     if difference and difference.call == record.start.call and event.action != "fail":
         event.arguments, event.code = difference.arguments, difference.code
         return None
+    if record.may_have_acted and record.state in ("open", "cancelled") and event.action != "keep":
+        unknown = StepError("its outcome was never recorded")
+        return capture_failure(unknown, Classes()) if event.action == "fail" else None
     if record.state not in ("blocked", "failed") or failure is None:
         raise Conflict(f"In run {log.run_id}, {record} is {record.state}: nothing to resolve.")
     recorded = log.payloads.read(failure.payload)
     if event.action == "keep" and "result" not in recorded:
-        raise Conflict(f"In run {log.run_id}, {record} has no refused result to keep.")
+        raise Conflict(f"In run {log.run_id}, {record} has no refused or earlier result to keep.")
     if event.action == "keep":
         return Captured(recorded["result"])
     return Captured(recorded) if event.action == "fail" else None

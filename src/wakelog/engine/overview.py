@@ -7,7 +7,10 @@ from typing import Any
 from wakelog.engine import operations
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
+from wakelog.model import clock
 from wakelog.model import events as ev
+from wakelog.model.authority import ApprovalRecord
+from wakelog.model.errors import KeyUnavailable
 from wakelog.model.history import CallRecord
 from wakelog.model.rows import RunRow
 from wakelog.model.values import plain, preview
@@ -20,7 +23,7 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
     """Pass the run's `events` to have its calls described too."""
     history, row = log.history, ownership.as_seen(row)
     stop = history.last_stop if row.stop_seq else None
-    outcome = plain(log.payloads.read(stop.payload)) if stop and stop.payload else None
+    outcome = _shown(log, stop.payload) if stop else None
     failure = outcome if outcome and row.status == "failed" else {}
     described = {
         "id": row.id,
@@ -32,7 +35,7 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
         "workflow": row.workflow,
         "goal": row.goal,
         "source": history.workflow.source,
-        "arguments": plain(log.payloads.read(history.arguments)),
+        "arguments": _shown(log, history.arguments) or {},
         "parent": row.parent,
         "forked_from": history.created.forked_from,
         "created_at": _time(row.created_at),
@@ -42,6 +45,7 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
         "difference": stop.difference.why if stop and stop.difference else None,
         "traceback": failure.get("traceback"),
         "raised_at": failure.get("raised_at"),
+        "needs_key": not _has_key(log),
         "bad_input": bool(stop and stop.bad_input),
         "next": _next_command(log, row),
     }
@@ -54,12 +58,34 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
     unused, is_live = set(stop.unused if stop else ()), ownership.has_live_owner(row)
     return described | {
         "interruptions": sum(isinstance(event, ev.RunInterrupted) for event in events),
-        "branches": {path: plain(log.payloads.read(it)) for path, it in history.labels.items()},
+        "branches": {path: _shown(log, it) for path, it in history.labels.items()},
+        "approvals": [_approval(log, approval) for approval in history.approvals.values()],
         "calls": [
             _call(log, record, by_call[number], is_live, number in unused)
             for number, record in history.calls.items()
         ],
     }
+
+
+def _has_key(log: RunLog) -> bool:
+    try:
+        return not log.payloads.needs_key or bool(log.storage.vault.key())
+    except KeyUnavailable:
+        return False
+
+
+def _shown(log: RunLog, digest: str | None) -> Any:
+    return plain(_read(log, digest))
+
+
+def _read(log: RunLog, digest: str | None, size: int | None = None) -> Any:
+    """None if there is no payload, or no key for it: the rest of the story can still be told."""
+    if digest is None:
+        return None
+    try:
+        return log.payloads.read_start(digest, size) if size else log.payloads.read(digest)
+    except KeyUnavailable:
+        return None
 
 
 def _time(moment: datetime | None) -> str | None:
@@ -69,20 +95,20 @@ def _time(moment: datetime | None) -> str | None:
 def _call(
     log: RunLog, record: CallRecord, events: list[ev.CallEvent], is_live: bool, unused: bool
 ) -> dict[str, Any]:
-    start, attempts = record.start, _attempts(events)
+    start, attempts = record.start, _attempts(events)[: record.attempts]
     state: str = record.state
     if state == "open":
-        is_step_under_way = start.kind == "step" and attempts[-1]["outcome"] is None
+        is_step_under_way = start.kind == "step" and attempts and not attempts[-1]["outcome"]
         state = ("running" if is_live else "interrupted") if is_step_under_way else "waiting"
     for attempt in attempts:
         attempt["outcome"] = attempt["outcome"] or (
             state if attempt is attempts[-1] else "interrupted"
         )
-    arguments = log.payloads.read_start(start.payload, _PREVIEW_BYTES)
+    arguments = _read(log, start.payload, _PREVIEW_BYTES) or {}
     arguments = {k: v for k, v in arguments.items() if v is not None and not k.startswith("^")}
     result = None
     if record.outcome and state == "succeeded":
-        result = preview(log.payloads.read_start(record.outcome.payload, _PREVIEW_BYTES))
+        result = preview(_read(log, record.outcome.payload, _PREVIEW_BYTES))
     return {
         "call": start.call,
         "branch": start.branch,
@@ -93,6 +119,13 @@ def _call(
         "superseded": record.superseded or ("no longer made" if unused else None),
         "arguments": "" if start.kind == "race" else arguments_preview(arguments),
         "result": result,
+        "once": record.once,
+        "in_doubt": record.once and record.doubt and state != "running",
+        "reconciled": isinstance(record.outcome, ev.CallSucceeded) and record.outcome.reconciled,
+        "withheld": [
+            e.error for e in events if isinstance(e, ev.AttemptFailed) and e.how == "withheld"
+        ],
+        "changes": [_shown(log, e.payload) for e in events if isinstance(e, ev.ProbeDiffered)],
         "child": start.child,
         "until": _time(start.until),
         "attempts": attempts,
@@ -104,6 +137,26 @@ def _call(
     }
 
 
+def _approval(log: RunLog, approval: ApprovalRecord) -> dict[str, Any]:
+    def person(event: ev.ApprovalAnswered | ev.ApprovalRevoked) -> dict[str, Any]:
+        who = {"by": event.by, "identified": event.identified}
+        return who | {"note": event.note, "time": _time(event.time)}
+
+    asked, answer = approval.request, approval.answer
+    return {
+        "id": asked.id,
+        "call": asked.call,
+        "name": asked.name,
+        "role": asked.role,
+        "renewal": asked.renewal,
+        "state": approval.state(clock.now()),
+        "payload": _shown(log, asked.payload),
+        "answer": answer
+        and person(answer) | {"granted": answer.granted, "until": _time(answer.until)},
+        "revocation": approval.revocation and person(approval.revocation),
+    }
+
+
 def _attempts(events: list[ev.CallEvent]) -> list[dict[str, Any]]:
     attempts: dict[int, dict[str, Any]] = {}
     number = 1
@@ -112,6 +165,9 @@ def _attempts(events: list[ev.CallEvent]) -> list[dict[str, Any]]:
             number, began = getattr(event, "attempt", 1), event.time
             attempts[number] = {"attempt": number, "started_at": _time(began), "seconds": None}
             attempts[number] |= {"outcome": None, "error": None, "usd": 0.0, "tokens": 0}
+            attempts[number]["grants"] = list(event.grants)
+        elif isinstance(event, ev.AttemptFailed) and event.how == "withheld":
+            continue
         elif isinstance(event, ev.UsageReported):
             attempts[event.attempt]["usd"] = round(attempts[event.attempt]["usd"] + event.usd, 10)
             attempts[event.attempt]["tokens"] += event.tokens
@@ -133,14 +189,24 @@ def _next_command(log: RunLog, row: RunRow) -> list[str]:
         return ["log", row.id]
     is_live = ownership.has_live_owner(row)
     carry_on = ["log", row.id, "--follow"] if is_live else ["resume", row.id]
-    if history.fatal and history.cleanup:
-        return [*carry_on, "--at", str(history.fatal[0])]
+    if row.status == "blocked" and history.fatal and history.cleanup:
+        return [*carry_on, "--at", "CALL"]  # only a person can tell what the clean-up undid
     if row.status == "failed":
         has_failures = any(record.state == "failed" for record in history.current())
         return [*carry_on, "--retry-failed"] if has_failures and not history.fatal else carry_on
     if row.status == "blocked":
-        if is_live and (unsettled := operations.unsettled(log)):
-            return ["resolve", row.id, str(unsettled[0].start.call), "--retry"]
+        for record in operations.unsettled(log)[:1]:
+            resolve = ["resolve", row.id, str(record.start.call)]
+            if record.drift or record.is_held:
+                return [*resolve, "--keep"]
+            if record.once and record.doubt:
+                return [*resolve, "--result", "JSON"]
+            if is_live:
+                return [*resolve, "--retry"]
+        for child in log.storage.journal.rows(parent=row.id, statuses=["blocked"], limit=1):
+            inner = _next_command(RunLog.load(log.storage, child.id), child)
+            if inner[0] == "resolve" or "--at" in inner:
+                return inner
         reached = history.budget and history.budget.reached_by(history.spent, new_call=True)
         if reached and not is_live:
             limits = {k: v for k, v in vars(history.budget).items() if v is not None}
@@ -149,21 +215,24 @@ def _next_command(log: RunLog, row: RunRow) -> list[str]:
             )
             return [*carry_on, "--budget", ",".join(raised)]
     if row.status == "waiting":
-        return _awaited_signal(log) or carry_on
+        return _awaited_answer(log) or carry_on
     return carry_on
 
 
-def _awaited_signal(log: RunLog) -> list[str] | None:
+def _awaited_answer(log: RunLog) -> list[str] | None:
+    for approval in log.history.latest_approval.values():
+        if approval.state(clock.now()) == "pending":
+            return ["approve", approval.request.id]
     for record in log.history.current():
         if record.state != "open":
             continue
         if record.start.kind == "receive":
-            name = log.payloads.read(record.start.payload)["name"]
+            name = (_read(log, record.start.payload) or {"name": "NAME"})["name"]
             if log.history.inbox.oldest(name):
                 return None
             return ["signal", log.run_id, name, "VALUE"]
         if record.start.child:
             child = RunLog.load(log.storage, record.start.child, missing_ok=True)
-            if command := _awaited_signal(child):
+            if command := _awaited_answer(child):
                 return command
     return None

@@ -8,12 +8,12 @@ from typing import Any
 
 from wakelog.engine.ending import Ending
 from wakelog.engine.record import ownership
-from wakelog.engine.record.log import Appender
 from wakelog.model.budget import Spent
 from wakelog.model.chain import Entry
 from wakelog.model.errors import NotFinished, StorageError
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Classes, rebuild
+from wakelog.storage.appender import Appender
 from wakelog.storage.interfaces import Storage
 
 
@@ -61,7 +61,8 @@ def stored(storage: Storage, row: RunRow, classes: Classes, *, read_now: bool) -
 
     def read() -> Any:
         if not trees:
-            trees.append(Appender(storage, row.id).payload_at(row.stop_seq or 0))
+            reader = Appender(storage, row.id)
+            trees.append(reader.payloads.read(reader.event_at(row.stop_seq or 0).payload))
         return trees[0]
 
     def outcome() -> Any:

@@ -16,6 +16,7 @@ class Wait(NamedTuple):
     needs_only_time: bool = False  # else `until` is merely when it gives up
     blocked: bool = False  # an operator must act
     needs_resume: bool = False  # and nothing that they write to the journal would help
+    ends_with: tuple[str, int] | None = None  # a decision on this call of this run ends it
 
 
 class Waits:
@@ -37,7 +38,20 @@ class Waits:
             heapq.heappush(self._deadlines[wait.needs_only_time], entry)
 
     def remove(self, request: Request) -> bool:
-        return bool(self._waiting.pop(request, None) or self._blocked.pop(request, None))
+        if not (self._waiting.pop(request, None) or self._blocked.pop(request, None)):
+            return False
+        for gate in request.branch.gates:
+            gate.waited = True
+        return True
+
+    def ended_by(self, run_id: str, call: int) -> list[Request]:
+        waits = self._waiting | self._blocked
+        return [r for r in waits if r.number == call or waits[r].ends_with == (run_id, call)]
+
+    def any_outside(self, run_id: str) -> bool:
+        """Whether a call waits at a gate of a parent run."""
+        waits = (*self._waiting.values(), *self._blocked.values())
+        return any(wait.ends_with and wait.ends_with[0] != run_id for wait in waits)
 
     def next_deadline(self, *, needs_only_time: bool = False) -> datetime | None:
         first = self._first(needs_only_time)

@@ -56,8 +56,31 @@ class Blocked(WakelogError):
     """Raised by a step when only a person can fix its environment."""
 
 
+class NotDone(WakelogError):
+    """Raised by a `once` step, or by its `reconcile`, as proof that its effect did not happen."""
+
+
+class Rejected(WakelogError):
+    """A person turned an approval down. `.by` and `.note` say who and why."""
+
+    by: str = ""
+    note: str | None = None
+
+
+class NotAllowed(WakelogError):
+    """The person does not hold the role that the approval asks for."""
+
+
 class StorageError(WakelogError):
     """The store cannot be read or written: it is full, damaged, newer, or not a wakelog store."""
+
+
+class KeyUnavailable(StorageError):
+    """The key file is missing, unreadable, or not the one that the store was encrypted with."""
+
+
+class Tampered(WakelogError):
+    """A check of the record failed."""
 
 
 class LeaseLost(Busy):

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from wakelog.model import clock
+from wakelog.model import clock, secrets
 from wakelog.model.budget import Budget
 
 Status: TypeAlias = Literal[
@@ -17,7 +17,9 @@ Status: TypeAlias = Literal[
 ]
 OnEdit: TypeAlias = Literal["rerun", "keep", "block"]
 Action: TypeAlias = Literal["retry", "keep", "result", "fail"]
-CallKind: TypeAlias = Literal["step", "now", "sleep", "receive", "race", "child"]
+CallKind: TypeAlias = Literal["step", "now", "sleep", "receive", "race", "child", "approval"]
+Identified: TypeAlias = Literal["os-user", "caller"]
+How: TypeAlias = Literal["error", "timeout", "refused", "blocked", "interrupted", "withheld"]
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
 
@@ -25,7 +27,8 @@ MAX_TEXT_LENGTH = 2000
 
 
 def clipped(text: str) -> str:
-    """Text short enough for an event, which is kept for good. Payloads hold the full text."""
+    """Text fit for an event, which is kept for good: masked and short. Payloads hold it whole."""
+    text = secrets.mask(text)
     return text if len(text) <= MAX_TEXT_LENGTH else text[: MAX_TEXT_LENGTH - 1] + "…"
 
 
@@ -56,6 +59,16 @@ class Difference(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     code: str | None = None
 
 
+class Repeat(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """The earlier `once` call that a withheld one might repeat."""
+
+    call: int
+    run: str | None = None  # if it is in another run of the family
+    same_place: bool = False
+    same_step: bool = False
+    same_arguments: bool = False
+
+
 class RunCreated(Event, tag="run.created", kw_only=True):
     """Payload: the workflow's arguments."""
 
@@ -64,6 +77,7 @@ class RunCreated(Event, tag="run.created", kw_only=True):
     seed: str
     budget: Budget | None = None
     parent: str | None = None
+    covered: bool = False  # a child under its parent's grant or `unchanged` block
     forked_from: str | None = None
     # What a fork inherits that its copied events do not say; see `run.started`.
     retry: tuple[int, ...] = ()
@@ -156,7 +170,7 @@ class CallEvent(Event, kw_only=True):
 
 
 class CallStarted(CallEvent, tag="call.started", kw_only=True):
-    """A call and its first attempt. Payload: its arguments."""
+    """A call and its first attempt. Payload: its arguments, unless `record_inputs` is off."""
 
     branch: str
     ordinal: int
@@ -168,27 +182,34 @@ class CallStarted(CallEvent, tag="call.started", kw_only=True):
     until: datetime | None = None
     child: str | None = None
     since: int | None = None
+    once: bool = False
+    grants: tuple[str, ...] = ()  # the approvals that cover the attempt
 
 
 class AttemptStarted(CallEvent, tag="attempt.started", kw_only=True):
     attempt: int
     code: str
+    once: bool = False
+    grants: tuple[str, ...] = ()
 
 
 class AttemptFailed(CallEvent, tag="attempt.failed", kw_only=True):
     """Payload: the exception, and the result if a check refused one."""
 
     attempt: int
-    how: Literal["error", "timeout", "refused", "blocked"]
+    how: How  # "withheld": the step was not let start
     error: str
     then: Literal["retry", "fail", "block"]
     retry_at: datetime | None = None
+    not_done: bool = False  # it is known to have had no effect
+    repeats: Repeat | None = None
 
 
 class CallSucceeded(CallEvent, tag="call.succeeded", kw_only=True):
     """Payload: the result."""
 
     signal: int | None = None  # the seq of the signal that a `receive` consumed
+    reconciled: bool = False  # the result came from the step's `reconcile`
 
 
 class CallCancelled(CallEvent, tag="call.cancelled", kw_only=True):
@@ -199,10 +220,61 @@ class CallResolved(CallEvent, tag="call.resolved", kw_only=True):
     """An operator's decision. Payload: the result or failure that the call now has, if new."""
 
     action: Action
-    by: str
+    by: str  # the operating-system user
     note: str | None = None
     arguments: str | None = None
     code: str | None = None
+
+
+class FoundNotDone(CallEvent, tag="call.not_done", kw_only=True):
+    """`reconcile` found that nothing happened. Payload: the failure, if the call now fails."""
+
+    blocks: bool = False
+
+
+class ApprovalRequested(CallEvent, tag="approval.requested", kw_only=True):
+    """Payload: what is to be approved."""
+
+    id: str
+    name: str
+    role: str | None = None
+    until: datetime | None = None  # the deadline for an answer
+    valid_for_seconds: float | None = None
+    renewal: bool = False
+
+
+class ApprovalAnswered(CallEvent, tag="approval.answered", kw_only=True):
+    """Payload: the grant or the `Rejected` that the workflow gets."""
+
+    id: str
+    granted: bool
+    by: str
+    identified: Identified
+    note: str | None = None
+    until: datetime | None = None  # when the grant lapses
+
+
+class ApprovalRevoked(CallEvent, tag="approval.revoked", kw_only=True):
+    id: str
+    by: str
+    identified: Identified
+    note: str | None = None
+
+
+class ApprovalExpired(CallEvent, tag="approval.expired", kw_only=True):
+    """Payload: the `Expired` that the workflow gets."""
+
+    id: str
+
+
+class ProbeTaken(CallEvent, tag="probe.taken", kw_only=True):
+    """Payload: what the probe of an `unchanged` block is now expected to return."""
+
+
+class ProbeDiffered(CallEvent, tag="probe.differed", kw_only=True):
+    """Payload: the old and the new value."""
+
+    blocks: bool
 
 
 class UsageReported(CallEvent, tag="usage.reported", kw_only=True):
@@ -215,6 +287,42 @@ class UsageReported(CallEvent, tag="usage.reported", kw_only=True):
 class ProgressEmitted(CallEvent, tag="progress.emitted", kw_only=True):
     attempt: int
     text: str
+
+
+class StoreCreated(Event, tag="store.created", kw_only=True):
+    """This and the following events are in the store's own chain."""
+
+    store: str
+
+
+class PolicySet(Event, tag="policy.set", kw_only=True):
+    key: str
+    value: bool | float | str | None
+    by: str
+
+
+class PersonSet(Event, tag="person.set", kw_only=True):
+    name: str
+    by: str
+    roles: tuple[str, ...] = ()
+    removed: bool = False
+
+
+class KeyRecorded(Event, tag="key.recorded", kw_only=True):
+    key: str  # its id
+    public: str  # the Ed25519 key that signs seals and bundles, in base64
+
+
+class SealMade(Event, tag="seal.made", kw_only=True):
+    """Payload: the last event of each run that has grown since the seal before."""
+
+    by: str
+
+
+class AnswerRefused(Event, tag="answer.refused", kw_only=True):
+    approval: str
+    by: str
+    why: str
 
 
 AnyEvent: TypeAlias = (
@@ -237,4 +345,17 @@ AnyEvent: TypeAlias = (
     | CallResolved
     | UsageReported
     | ProgressEmitted
+    | FoundNotDone
+    | ApprovalRequested
+    | ApprovalAnswered
+    | ApprovalRevoked
+    | ApprovalExpired
+    | ProbeTaken
+    | ProbeDiffered
+    | StoreCreated
+    | PolicySet
+    | PersonSet
+    | KeyRecorded
+    | SealMade
+    | AnswerRefused
 )

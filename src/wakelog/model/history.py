@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 from wakelog.model import events as ev
+from wakelog.model.authority import ApprovalRecord
 from wakelog.model.budget import Budget, Spent
 
 CallState: TypeAlias = Literal["open", "succeeded", "failed", "blocked", "cancelled"]
@@ -19,9 +20,14 @@ class CallRecord:
         "arguments",
         "attempts",
         "code",
+        "decided",
+        "doubt",
+        "drift",
         "failures",
         "last_failure",
+        "once",
         "outcome",
+        "probed",
         "start",
         "state",
         "superseded",
@@ -37,9 +43,24 @@ class CallRecord:
         self.failures = 0  # counted against `retries`; a resume that retries starts again at 0
         self.last_failure: ev.AttemptFailed | None = None
         self.superseded: str | None = None  # why
+        self.once = start.once
+        self.doubt = start.kind == "step"  # its last attempt may or may not have had its effect
+        self.decided = False  # a person has said that it may run
+        # For the probe of an `unchanged` block.
+        self.probed: str | None = None  # the payload that it is now expected to return
+        self.drift: ev.ProbeDiffered | None = None
 
     def __str__(self) -> str:
         return f"call {self.start.call} ({self.start.name})"
+
+    @property
+    def is_held(self) -> bool:
+        """Kept from starting because it might repeat an earlier `once` call."""
+        return bool(self.last_failure and self.last_failure.repeats)
+
+    @property
+    def may_have_acted(self) -> bool:
+        return self.once and (self.doubt or self.state == "succeeded")
 
     def reopen(self) -> None:
         self.state, self.outcome, self.failures = "open", None, 0
@@ -79,6 +100,9 @@ class History:
     def __init__(self) -> None:
         self.calls: dict[int, CallRecord] = {}
         self.inbox = Inbox()
+        self.approvals: dict[str, ApprovalRecord] = {}
+        self.latest_approval: dict[int, ApprovalRecord] = {}  # by call
+        self.settled: list[ev.Repeat] = []  # earlier `once` calls that a person has decided on
         self.drawn: dict[tuple[str, str, int], bool | float | str] = {}
         self.labels: dict[str, str] = {}  # branch -> payload
         self.raised_joins: dict[str, int] = {}  # address of a `parallel` -> seq
@@ -151,6 +175,9 @@ class History:
             self.fatal, self.cleanup = event.failed_calls, event.cleanup
         elif event.status == "succeeded":
             self.succeeded_seq = event.seq
+        if event.status in ("succeeded", "cancelled"):
+            for call in self.latest_approval:
+                self._withdraw_request(call)
         if event.status in ("succeeded", "failed"):
             self.cancel = None  # it came too late
 
@@ -172,6 +199,8 @@ class History:
             if record.superseded is None:
                 record.superseded = event.why
                 self._return_signal(record)
+                if approval := self.latest_approval.get(call):
+                    approval.closed = approval.closed or "superseded"
         if event.join is not None:
             self.raised_joins[event.join] = event.seq
 
@@ -185,11 +214,16 @@ class History:
     def _attempt_started(self, event: ev.AttemptStarted) -> None:
         record = self.calls[event.call]
         record.state, record.attempts, record.code = "open", event.attempt, event.code
+        record.once, record.doubt = record.once or event.once, record.start.kind == "step"
 
     def _attempt_failed(self, event: ev.AttemptFailed) -> None:
         record = self.calls[event.call]
         record.last_failure = event
-        record.failures += 1
+        if event.how == "withheld":
+            record.attempts = event.attempt
+        elif event.how != "interrupted":
+            record.failures += 1
+        record.doubt = record.doubt and not event.not_done
         if event.then == "fail":
             record.state, record.outcome = "failed", event
         elif event.then == "block":
@@ -198,7 +232,7 @@ class History:
 
     def _call_succeeded(self, event: ev.CallSucceeded) -> None:
         record = self.calls[event.call]
-        record.state, record.outcome = "succeeded", event
+        record.state, record.outcome, record.doubt = "succeeded", event, False
         if event.signal is not None:
             self.inbox.take(event.signal)
         self.interruptions = 0
@@ -207,18 +241,65 @@ class History:
         record = self.calls[event.call]
         self._return_signal(record)
         record.state, record.outcome = "cancelled", None
+        self._withdraw_request(event.call)
 
     def _call_resolved(self, event: ev.CallResolved) -> None:
         record = self.calls[event.call]
         self.fatal = tuple(call for call in self.fatal if call != event.call)
+        if record.drift:
+            record.drift, record.probed = None, event.payload
+            return
+        if event.action != "fail" and event.arguments is None:
+            if record.is_held and record.last_failure and record.last_failure.repeats:
+                self.settled.append(record.last_failure.repeats)
+                record.last_failure = None
+            record.doubt = False
         if event.arguments is not None:
             record.arguments, record.code = event.arguments, event.code or ""
         if event.action == "retry":
             self._return_signal(record)
+            record.doubt, record.decided = False, True
             record.reopen()
         elif event.payload:
             record.state = "failed" if event.action == "fail" else "succeeded"
             record.outcome = event
+
+    def _found_not_done(self, event: ev.FoundNotDone) -> None:
+        record = self.calls[event.call]
+        record.doubt = False
+        record.state, record.outcome = ("failed", event) if event.payload else ("open", None)
+        if event.blocks:
+            record.state = "blocked"
+
+    def _withdraw_request(self, call: int) -> None:
+        if (approval := self.latest_approval.get(call)) and approval.is_open:
+            approval.closed = "withdrawn"
+
+    def _approval_requested(self, event: ev.ApprovalRequested) -> None:
+        self.approvals[event.id] = self.latest_approval[event.call] = ApprovalRecord(event)
+
+    def _approval_ended(self, event: ev.ApprovalAnswered | ev.ApprovalExpired) -> None:
+        approval, record = self.approvals[event.id], self.calls[event.call]
+        if approval.answer:  # the first answer stands, even against a deadline noticed later
+            return
+        if isinstance(event, ev.ApprovalAnswered):
+            approval.answer = event
+        else:
+            approval.closed = "expired"
+        if not approval.request.renewal:
+            granted = approval.answer and approval.answer.granted
+            record.state, record.outcome = "succeeded" if granted else "failed", event
+        self.interruptions = 0
+
+    def _approval_revoked(self, event: ev.ApprovalRevoked) -> None:
+        self.approvals[event.id].revocation = event
+
+    def _probe_taken(self, event: ev.ProbeTaken) -> None:
+        record = self.calls[event.call]
+        record.probed, record.drift = event.payload, None
+
+    def _probe_differed(self, event: ev.ProbeDiffered) -> None:
+        self.calls[event.call].drift = event if event.blocks else None
 
     def _usage_reported(self, event: ev.UsageReported) -> None:
         amounts = event.usd, event.tokens, event.calls
@@ -243,5 +324,12 @@ _HANDLERS: dict[type[ev.Event], Callable[[History, Any], None]] = {
     ev.CallSucceeded: History._call_succeeded,
     ev.CallCancelled: History._call_cancelled,
     ev.CallResolved: History._call_resolved,
+    ev.FoundNotDone: History._found_not_done,
+    ev.ApprovalRequested: History._approval_requested,
+    ev.ApprovalAnswered: History._approval_ended,
+    ev.ApprovalExpired: History._approval_ended,
+    ev.ApprovalRevoked: History._approval_revoked,
+    ev.ProbeTaken: History._probe_taken,
+    ev.ProbeDiffered: History._probe_differed,
     ev.UsageReported: History._usage_reported,
 }

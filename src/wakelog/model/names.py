@@ -24,3 +24,10 @@ def check_run_id(run_id: object) -> str:
     if name.startswith("-"):
         raise UsageError(f'A run id cannot begin with a dash, as "{name}" does.')
     return name
+
+
+def read_boolean(value: object, what: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise UsageError(f"{what} is true or false, not {value!r}.")
+    return text in ("true", "yes", "on", "1")

@@ -1,4 +1,4 @@
-"""The one mutable row per run, and how events change it."""
+"""The mutable rows that are derived from a run's events, and how events change them."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from wakelog.model import events as ev
 from wakelog.model.chain import valid_text
+
+STORE_CHAIN = "-store"  # the id under which acts on the store are chained; no run can have it
 
 
 class RunRow(NamedTuple):
@@ -47,6 +49,8 @@ def row_changes(events: Iterable[ev.Event]) -> dict[str, Any]:
 
 def _columns_set_by(event: ev.Event) -> dict[str, Any]:
     match event:
+        case ev.StoreCreated():
+            return {"workflow": "", "status": "", "reason": "", "created_at": event.time}
         case ev.RunCreated():
             reason = f"forked from {event.forked_from}" if event.forked_from else "not started"
             return _described(event.workflow) | {
@@ -84,5 +88,46 @@ _CHANGES_ROW = frozenset(
         ev.RunStopped,
         ev.SignalSent,
         ev.CallResolved,
+        ev.ApprovalAnswered,
+        ev.StoreCreated,
     }
 )
+
+
+class ApprovalRow(NamedTuple):
+    id: str
+    run_id: str
+    call: int
+    seq: int  # of its `approval.requested` event
+    is_open: bool
+
+
+class ApprovalChange(NamedTuple):
+    """With an `id`, a new request. Without, the closing of a call's requests, or of all."""
+
+    call: int | None
+    id: str | None = None
+    seq: int = 0
+
+
+_CHANGES_APPROVALS = frozenset(
+    {ev.ApprovalRequested, ev.ApprovalAnswered, ev.ApprovalExpired}
+    | {ev.CallCancelled, ev.CallsSuperseded, ev.RunStopped}
+)
+
+
+def approval_changes(events: Iterable[ev.Event]) -> list[ApprovalChange]:
+    changes = []
+    for event in events:
+        if type(event) not in _CHANGES_APPROVALS:
+            continue
+        match event:
+            case ev.ApprovalRequested():
+                changes.append(ApprovalChange(event.call, event.id, event.seq))
+            case ev.CallEvent():
+                changes.append(ApprovalChange(event.call))
+            case ev.CallsSuperseded():
+                changes += map(ApprovalChange, event.calls)
+            case ev.RunStopped(status="succeeded" | "cancelled"):
+                changes.append(ApprovalChange(None))
+    return changes

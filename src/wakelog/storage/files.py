@@ -1,11 +1,14 @@
 """Blobs as files named by their content."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
+from typing import TextIO
 
-from wakelog.model.errors import StorageError
+from wakelog.model.errors import StorageError, UsageError
 
 
 def sync_folder(folder: Path) -> None:
@@ -61,3 +64,20 @@ class FileBlobs:
         if not (len(name) == 64 and name.isalnum()):
             raise StorageError(f"The store is damaged: {name!r} is not the name of a blob.")
         return self._folder / name[:2] / name
+
+
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` only once it is complete and synced."""
+    draft = path.parent / f".{path.name}.{os.urandom(4).hex()}"
+    try:
+        with draft.open("x", encoding="utf-8", newline="\n") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

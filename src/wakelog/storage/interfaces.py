@@ -1,12 +1,15 @@
 """What the engine needs from storage. A back end raises StorageError for any failure of its own."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
-from wakelog.model.chain import Entry
-from wakelog.model.rows import RunRow
+from wakelog.model.chain import Entry, Head
+from wakelog.model.rows import ApprovalChange, ApprovalRow, RunRow
+
+if TYPE_CHECKING:
+    from wakelog.storage.keys import Key
 
 
 class Part(NamedTuple):
@@ -25,6 +28,7 @@ class Batch(msgspec.Struct):
     parts: Sequence[Part]
     changes: dict[str, Any]  # columns of the run's row; the first batch creates it
     lease_seconds: float  # for the owner that `changes` names, if it names one
+    approvals: Sequence[ApprovalChange] = ()
 
 
 class Journal(Protocol):
@@ -65,6 +69,17 @@ class Journal(Protocol):
 
     def part_digests(self, run_id: str) -> set[bytes]: ...
 
+    def approvals(
+        self, *, prefix: str | None = None, run_id: str | None = None, only_open: bool = False
+    ) -> list[ApprovalRow]:
+        """Approval requests, oldest run first."""
+
+    def heads(self) -> dict[str, Head]:
+        """The last event of every run, all as of one moment."""
+
+    def first_defect(self) -> str | None:
+        """What is wrong below the level of chains: broken pages, or rows that belong to no run."""
+
     def close(self) -> None: ...
 
 
@@ -75,7 +90,24 @@ class Blobs(Protocol):
     def get(self, name: str) -> bytes: ...
 
 
+class Vault(Protocol):
+    """What decides which payloads are encrypted, and with what."""
+
+    def wants_encryption(self, json_text: bytes) -> tuple[bool, list[str]]:
+        """Whether to encrypt a value, and the secrets that it holds."""
+
+    def key(self) -> "Key":
+        """Raises KeyUnavailable."""
+
+    def refresh(self) -> None:
+        """Catch up with the store's policy and the environment's secrets."""
+
+    def record_key(self) -> None:
+        """If a key has been used, make sure that the store knows its id. Not under a run's lock."""
+
+
 class Storage(NamedTuple):
     location: str
     journal: Journal
     blobs: Blobs
+    vault: Vault

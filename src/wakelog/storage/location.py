@@ -6,6 +6,7 @@ from pathlib import Path
 from wakelog.model.errors import NotFound, StorageError, UsageError
 from wakelog.storage.files import FileBlobs
 from wakelog.storage.interfaces import Storage
+from wakelog.storage.settings import Settings
 from wakelog.storage.sqlite import SqliteJournal
 
 FOLDER_NAME = ".wakelog"
@@ -15,7 +16,9 @@ DATABASE_NAME = "wakelog.db"
 _HARMLESS = (DATABASE_NAME, ".gitignore", ".DS_Store", "lost+found")
 
 
-def open_storage(location: str | os.PathLike[str] | None, *, create: bool) -> Storage:
+def open_storage(
+    location: str | os.PathLike[str] | None, *, create: bool
+) -> tuple[Storage, Settings]:
     folder = _find(location)
     try:
         if not (folder / DATABASE_NAME).exists():
@@ -23,7 +26,9 @@ def open_storage(location: str | os.PathLike[str] | None, *, create: bool) -> St
         journal = SqliteJournal(folder / DATABASE_NAME)
     except OSError as error:
         raise StorageError(f"Cannot use {folder} as a store: {error.strerror}.") from None
-    return Storage(str(folder), journal, FileBlobs(folder / "blobs"))
+    blobs = FileBlobs(folder / "blobs")
+    settings = Settings(str(folder), journal, blobs)
+    return Storage(str(folder), journal, blobs, settings), settings
 
 
 def _find(location: str | os.PathLike[str] | None) -> Path:

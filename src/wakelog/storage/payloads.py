@@ -1,19 +1,21 @@
 """One run's payloads: split into parts, compressed, and checked against their digests when read."""
 
+import json
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
-from wakelog.model import parts
+from wakelog.model import parts, secrets
 from wakelog.model.errors import StorageError
 from wakelog.model.values import MAX_BYTES, Captured
 from wakelog.model.values.display import close_json
 from wakelog.storage.interfaces import Part, Storage
+from wakelog.storage.keys import Key
 
 # The first byte of stored data says how the rest is held.
-_RAW, _ZSTD = b"r", b"z"
+_RAW, _ZSTD, _ENCRYPTED = b"r", b"z", b"e"
 _CACHED_PARTS = 4096
 
 
@@ -23,12 +25,14 @@ class Packed(msgspec.Struct, gc=False):
     digest: str
     inline: bytes
     parts: Sequence[tuple[bytes, bytes]]  # the digest and text of each part that is new to the run
+    key: Key | None = None  # if they are to be encrypted
 
 
 class Payloads:
     def __init__(self, storage: Storage, run_id: str) -> None:
         self._storage = storage
         self._run_id = run_id
+        self.needs_key = False
         self._inline: dict[str, bytes] = {}
         self._stored: set[bytes] = set()
         self._splitter: parts.Splitter | None = None
@@ -36,15 +40,17 @@ class Payloads:
 
     def pack(self, value: Captured) -> Packed:
         """The caller must commit what it packs, in order: later payloads refer to these parts."""
-        text = value.json
+        text, vault = value.json, self._storage.vault
+        is_wanted, found = vault.wants_encryption(text)
+        key = vault.key() if is_wanted else None
         if len(text) < parts.SHARED_BYTES:
-            return Packed(sha256(text).hexdigest(), _RAW + text, ())
+            return _packed(text, (), key, found)
         if self._splitter is None:
             self._stored |= self._storage.journal.part_digests(self._run_id)
             self._splitter = parts.Splitter(self._stored)
         text, new = self._splitter.split(value)
         self._stored.update(new)
-        return Packed(sha256(text).hexdigest(), _RAW + text, list(new.items()))
+        return _packed(text, list(new.items()), key, found)
 
     def adopt(self, source: "Payloads", digest: str) -> Packed:
         """Pack a payload of another run as it is, with the parts that it needs."""
@@ -55,13 +61,18 @@ class Payloads:
                 self._stored.add(part)
                 new.append((part, source._part(part)))
                 pending += parts.references(new[-1][1])
-        return Packed(digest, _RAW + text, new)
+        vault, inline = self._storage.vault, source._inline[digest]
+        if is_encrypted(inline):
+            return Packed(digest, inline, new, vault.key())
+        return _packed(text, new, vault.key() if vault.wants_encryption(b"")[0] else None, [])
 
     def prepare(self, packed: Packed) -> list[Part]:
         """The rows for a payload's parts. Blobs are written now, before any event names them."""
         rows = []
         for digest, text in packed.parts:
             data = _compress(text)
+            if packed.key:
+                data = _encrypt(data, digest, packed.key, [])
             if len(text) >= parts.LARGE_BYTES:
                 rows.append(Part(digest, None, self._storage.blobs.put(data)))
             else:
@@ -71,6 +82,13 @@ class Payloads:
     def note(self, digest: str, inline: bytes) -> None:
         """Remember what was stored beside an event."""
         self._inline[digest] = inline
+        self.needs_key = self.needs_key or is_encrypted(inline)
+
+    def learn_secrets(self) -> None:
+        """Before recording a person's words, which may quote a secret of the run."""
+        for digest, inline in self._inline.items():
+            if is_encrypted(inline):
+                self.opened(inline, digest)
 
     def read(self, digest: str | None) -> Any:
         """The JSON tree of the payload that an event names."""
@@ -85,23 +103,32 @@ class Payloads:
         return msgspec.json.decode(close_json(text[:size]) if len(text) > size else text)
 
     def _root(self, digest: str) -> bytes:
-        return self._checked(self._inline.get(digest), digest)
+        return self.opened(self._inline.get(digest), digest)
 
     def _part(self, digest: bytes) -> bytes:
         if text := self._cache.get(digest):
             return text
-        part = self._storage.journal.part(self._run_id, digest)
-        data = part and (self._storage.blobs.get(part.blob) if part.blob else part.data)
-        text = self._checked(data, digest.hex())
+        text = self.opened(self.stored_part(digest), digest.hex())
         if len(text) <= parts.SPLIT_BYTES:
             if len(self._cache) >= _CACHED_PARTS:
                 self._cache.clear()
             self._cache[digest] = text
         return text
 
-    def _checked(self, data: bytes | None, digest: str) -> bytes:
+    def stored_part(self, digest: bytes) -> bytes | None:
+        part = self._storage.journal.part(self._run_id, digest)
+        return (self._storage.blobs.get(part.blob) if part.blob else part.data) if part else None
+
+    def opened(self, data: bytes | None, digest: str) -> bytes:
+        """The text in stored data, checked against its digest."""
         if not data:
             raise self._damaged(digest, "it is missing")
+        if is_encrypted(data):
+            plain = self._storage.vault.key().decrypt(data[1:], bytes.fromhex(digest))
+            if plain is None:
+                raise self._damaged(digest, "it does not decrypt with this key")
+            found, _, data = plain.partition(b"\n")
+            secrets.learn(json.loads(found))  # so that they are masked in this process too
         text = data[1:] if data.startswith(_RAW) else _decompress(data)
         if text is None or sha256(text).hexdigest() != digest:
             raise self._damaged(digest, "it does not match its digest")
@@ -112,6 +139,22 @@ class Payloads:
             f"Run {self._run_id} in {self._storage.location} has a damaged payload, "
             f"{digest[:12]}: {why}. Restore the store from a backup."
         )
+
+
+def is_encrypted(data: bytes) -> bool:
+    return data.startswith(_ENCRYPTED)
+
+
+def _packed(
+    text: bytes, new: Sequence[tuple[bytes, bytes]], key: Key | None, found: list[str]
+) -> Packed:
+    digest = sha256(text)
+    inline = _encrypt(_RAW + text, digest.digest(), key, found) if key else _RAW + text
+    return Packed(digest.hexdigest(), inline, new, key)
+
+
+def _encrypt(data: bytes, digest: bytes, key: Key, found: list[str]) -> bytes:
+    return _ENCRYPTED + key.encrypt(json.dumps(found).encode() + b"\n" + data, digest)
 
 
 def _compress(text: bytes) -> bytes:

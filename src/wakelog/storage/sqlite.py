@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import apsw
 import msgspec
 
-from wakelog.model.chain import Entry
+from wakelog.model.chain import Entry, Head
 from wakelog.model.errors import LeaseLost
-from wakelog.model.rows import RunRow
+from wakelog.model.rows import STORE_CHAIN, ApprovalRow, RunRow
 from wakelog.storage import sqlite_database as database
 from wakelog.storage.interfaces import Batch, Part
 
@@ -39,6 +39,17 @@ _INSERT_IF_OWNER = {
     """
     for count in range(1, 5)
 }
+_OPEN_APPROVAL = "INSERT INTO approvals VALUES (?, ?, ?, ?, true)"
+_CLOSE_APPROVALS = """
+    UPDATE approvals SET is_open = false
+    WHERE run = ?1 AND call BETWEEN coalesce(?2, 0) AND coalesce(?2, 1 << 62)
+"""
+_SELECT_HEADS = """
+    SELECT id, seq, hash FROM runs JOIN events ON position = (
+        SELECT max(position) FROM events WHERE position > key << 32 AND position < (key + 1) << 32
+    )
+    WHERE id <> ?
+"""
 _RENEW_IF_OWNER = f"UPDATE runs SET lease_until = {_NOW} + ? WHERE id = ? AND owner = ?"
 
 
@@ -157,6 +168,11 @@ class SqliteJournal:
     def _write(self, key: int | None, batch: Batch) -> None:
         if batch.changes:
             key = self._write_row(key, batch)
+        for change in batch.approvals:
+            if change.id:
+                self._writer.execute(_OPEN_APPROVAL, (change.id, key, change.call, change.seq))
+            else:
+                self._writer.execute(_CLOSE_APPROVALS, (key, change.call))
         if batch.parts:
             self._writer.executemany(
                 "INSERT INTO parts VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
@@ -203,7 +219,7 @@ class SqliteJournal:
         prefix: str | None = None,
         limit: int | None = None,
     ) -> list[RunRow]:
-        filters: dict[str, tuple[str, ...]] = {"true": ()}
+        filters: dict[str, tuple[str, ...]] = {"id <> ?": (STORE_CHAIN,)}
         if statuses is not None:
             filters["status IN (SELECT value FROM json_each(?))"] = (json.dumps(list(statuses)),)
         if parent is not None:
@@ -232,6 +248,31 @@ class SqliteJournal:
             row[0] for row in self._read(f"SELECT digest FROM parts WHERE run = {_KEY}", run_id)
         }
 
+    def approvals(
+        self, *, prefix: str | None = None, run_id: str | None = None, only_open: bool = False
+    ) -> list[ApprovalRow]:
+        filters: dict[str, tuple[str, ...]] = {"is_open" if only_open else "true": ()}
+        if prefix is not None:
+            filters["approvals.id >= ? AND approvals.id < ?"] = (prefix, prefix + "\U0010ffff")
+        if run_id is not None:
+            filters["runs.id = ?"] = (run_id,)
+        query = f"""
+            SELECT approvals.id, runs.id, call, seq, is_open FROM approvals JOIN runs ON key = run
+            WHERE {" AND ".join(filters)} ORDER BY run, seq
+        """
+        return list(map(ApprovalRow._make, self._read(query, *sum(filters.values(), ()))))
+
+    def heads(self) -> dict[str, Head]:
+        return {id: Head(seq, hash) for id, seq, hash in self._read(_SELECT_HEADS, STORE_CHAIN)}
+
+    def first_defect(self) -> str | None:
+        if (verdict := self._read("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            return f"The database is damaged: {verdict}."
+        for table in ("events", "parts", "approvals"):
+            if self._read(f"SELECT 1 FROM {table} WHERE run NOT IN (SELECT key FROM runs) LIMIT 1"):
+                return f"The table {table} has rows of a run that is no longer in the store."
+        return None
+
 
 def _unwrap(outcome: bool | BaseException | None) -> bool:
     if isinstance(outcome, BaseException):
@@ -240,7 +281,12 @@ def _unwrap(outcome: bool | BaseException | None) -> bool:
 
 
 def _needs_more(batch: Batch) -> bool:
-    return bool(batch.changes or batch.parts or len(batch.entries) > len(_INSERT_IF_OWNER))
+    return bool(
+        batch.changes
+        or batch.parts
+        or batch.approvals
+        or len(batch.entries) > len(_INSERT_IF_OWNER)
+    )
 
 
 def _run_row(values: tuple[Any, ...]) -> RunRow:

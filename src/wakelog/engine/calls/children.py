@@ -61,6 +61,7 @@ class _Child(Request):
             budget=None,
             until="idle",
             parent=replay.log.run_id,
+            gates=self.branch.gates,
             depth=replay.intent.depth + 1,
             **{"since": self._since, "revive": True, **changes},
         )
@@ -119,7 +120,8 @@ class _Child(Request):
         try:
             if not (self.withdrawn or live.winding_down):
                 await self._begin(live)
-                await self._execute(live)
+                while await self._execute(live):
+                    pass
         except asyncio.CancelledError:
             pass
         except BaseException as error:
@@ -157,17 +159,20 @@ class _Child(Request):
         live.recorder.check_lease()
         return open_run(live.runtime, log, self._workflow, intent, live.tally)
 
-    async def _execute(self, live: Execution) -> None:
+    async def _execute(self, live: Execution) -> bool:
+        """Run the child as far as it goes. True if it can go further at once."""
         log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
         try:
             self._execution = execution = self._open(live, log)
         except Busy as error:
-            return self._wait(live, Wait(f"{self} waits: {error}"))
+            self._wait(live, Wait(f"{self} waits: {error}"))
+            return False
         # What the child spent before a crash, or on its own, counts against the budget too.
         live.tally.add(*_minus(log.history.spent, self._counted))
         self._counted = log.history.spent
         try:
             if execution:
+                execution.parent = live
                 end = await execution.run()
             else:
                 assert log.history.last_stop
@@ -176,7 +181,16 @@ class _Child(Request):
             self._execution = None
             self._counted = execution.tally.spent if execution else self._counted
             self._report_spending(live)
-        return None if self.withdrawn else self._conclude(live, end)
+        if self.withdrawn:
+            return False
+        if not end.at_parents_gate:
+            self._conclude(live, end)
+            return False
+        for gate in self.branch.gates:
+            if isinstance(obstacle := await gate.obstacle(), Wait):
+                live.wait(self, obstacle)
+                return False
+        return True
 
     def _report_spending(self, live: Execution) -> None:
         assert self.number
@@ -198,8 +212,6 @@ class _Child(Request):
         elif status in ev.FINISHED:
             error = end.error or StepError(f"child run {self._id} was {end.event.reason}")
             payload = capture_failure(error, classes)
-            copy = rebuild(payload.tree["error"], classes, self)
-            self.error = copy.with_traceback(error.__traceback__)
             event = ev.AttemptFailed(
                 call=self.number,
                 attempt=live.history.calls[self.number].attempts,
@@ -207,7 +219,7 @@ class _Child(Request):
                 error=ev.clipped(summarize(error)),
                 then="fail",
             )
-            live.ledger.answer(self, event, payload)
+            live.ledger.fail(self, event, payload, error)
         else:
             wait = Wait(
                 f"In child run {self._id}: {end.event.reason}",

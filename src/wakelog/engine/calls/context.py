@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import os
 from collections.abc import Iterator
 from hashlib import sha256
@@ -14,6 +13,7 @@ from wakelog.engine.workflow.replay import Replay
 from wakelog.model import events as ev
 from wakelog.model.budget import check_amount
 from wakelog.model.errors import UsageError
+from wakelog.model.secrets import running_attempt
 
 if TYPE_CHECKING:
     from wakelog.engine.calls.steps import StepRequest
@@ -45,27 +45,39 @@ class Attempt:
         return sha256(msgspec.json.encode([seed, *self._identity])).hexdigest()[:32]
 
 
-_current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
-
-
 def enter(live: "Execution", request: "StepRequest", feedback: str | None) -> None:
-    _current.set(Attempt(live, request, feedback))
+    running_attempt.set(Attempt(live, request, feedback))
 
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """For a step that just runs: it is part of the enclosing attempt, or of none."""
-    token = _current.set(_current.get() or Attempt(None, None, None))
+    token = running_attempt.set(running_attempt.get() or Attempt(None, None, None))
     try:
         yield
     finally:
-        _current.reset(token)
+        running_attempt.reset(token)
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """For a probe, which runs beside an attempt and is no part of it."""
+    token = running_attempt.set(Attempt(None, None, None))
+    try:
+        yield
+    finally:
+        running_attempt.reset(token)
+
+
+def in_recorded_step() -> bool:
+    return bool((attempt := running_attempt.get()) and attempt.run_id)
 
 
 def _attempt(what: str) -> Attempt | None:
     if isinstance(asyncio._get_running_loop(), Replay):
         raise UsageError(f"{what} belongs in a step, not in the workflow's body.")
-    return _current.get()
+    attempt: Attempt | None = running_attempt.get()
+    return attempt
 
 
 def current() -> Attempt:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from wakelog.engine.workflow.replay import ask
 from wakelog.engine.workflow.request import Request
 from wakelog.model.errors import UnstorableValue
+from wakelog.model.secrets import mask
 from wakelog.model.values import Classes, capture_fields, preview
 from wakelog.model.values.display import arguments_preview
 
@@ -25,7 +26,8 @@ def request_of(awaitable: Any) -> Request | None:
     if getattr(awaitable, "cr_code", None) is ask.__code__ and awaitable.cr_frame:
         request: Request = awaitable.cr_frame.f_locals["request"]
         return request
-    return None
+    found = getattr(awaitable, "request", None)  # an approval
+    return found if isinstance(found, Request) else None
 
 
 def by_value(value: Any, classes: Classes) -> Name:
@@ -34,7 +36,9 @@ def by_value(value: Any, classes: Classes) -> Name:
     except UnstorableValue:
         return Name(None, type(value).__name__)
     tree = captured.tree["key"]
-    return Name(_key(captured.digest()), tree[:80] if isinstance(tree, str) else preview(tree))
+    return Name(
+        _key(captured.digest()), mask(tree)[:80] if isinstance(tree, str) else preview(tree)
+    )
 
 
 def by_call(awaitable: Any, classes: Classes) -> Name:

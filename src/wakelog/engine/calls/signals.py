@@ -33,8 +33,9 @@ class _Receive(Request):
 
     def _accept(self, live: Execution, signal: ev.SignalSent) -> bool:
         assert self.number
-        # A signal that came after the deadline is late, even if no process was there to see it.
-        if self.withdrawn or self.answered or (self._until and signal.time > self._until):
+        # Deadlines that came before the signal go first, even if no process was there to see it.
+        live.wake_due(signal.time)
+        if self.withdrawn or self.answered:
             return False
         tree = live.log.payloads.read(signal.payload)
         try:

@@ -3,10 +3,15 @@
 import asyncio
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+from weakref import WeakKeyDictionary
+
+import msgspec
 
 from wakelog.engine.calls import context
+from wakelog.engine.calls.once import OnceRequest
 from wakelog.engine.calls.steps import StepRequest
 from wakelog.engine.code import sources
 from wakelog.engine.code.digest import Fingerprint, fingerprint
@@ -21,6 +26,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 RetryOn: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 
+_definitions: WeakKeyDictionary[Callable[..., Any], "Step"] = WeakKeyDictionary()
+
 
 class Step:
     def __init__(
@@ -34,6 +41,9 @@ class Step:
         backoff_seconds: float,
         timeout_seconds: float | None,
         check: Callable[[Any], Any] | None,
+        once: bool,
+        reconcile: Callable[..., Any] | None,
+        record_inputs: bool,
     ) -> None:
         if not callable(function):
             raise UsageError(f"@step takes a function, not {function!r}. Give options by name.")
@@ -45,6 +55,8 @@ class Step:
         self.name = function.__qualname__ if name is None else check_name(name, "A step's name")
         self.version, self.retries, self._retry_on, self.check = version, retries, retry_on, check
         self.backoff_seconds, self.timeout_seconds = backoff_seconds, timeout_seconds
+        self.once, self.record_inputs = once, record_inputs
+        self.reconcile = reconcile
         self.is_async = inspect.iscoroutinefunction(function)
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
@@ -80,21 +92,36 @@ class Step:
         if code.cells:
             arguments |= code.closure_values()
         captured = capture_fields(arguments, replay.classes, f"Step {self.name}")
-        return StepRequest(self, captured, code.digest)
+        return (OnceRequest if self.once else StepRequest)(self, captured, code.digest)
 
-    def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
-        """The function, ready to be called with what `request` captured."""
+    def as_declared(self, value: Any) -> Any:
+        """JSON that a person typed, as the step's declared return type if it fits that."""
+        try:
+            declared = typing.get_type_hints(inspect.unwrap(self.function))["return"]
+            if type(value) is dict and hasattr(declared, "model_validate"):
+                return declared.model_validate(value)
+            return msgspec.convert(value, declared)
+        except (KeyError, NameError, TypeError, ValueError):
+            return value
+
+    def bind(self, arguments: dict[str, Any], function: Any) -> functools.partial[Any]:
+        """The step's function, or its `reconcile`, ready to be called with what was captured."""
         if self._is_simple and tuple(arguments) == self._names:
-            return functools.partial(self.function, *arguments.values())
+            return functools.partial(function, *arguments.values())
         bound = self._signature.bind_partial()
         bound.arguments.update({name: arguments[name] for name in self._names if name in arguments})
         bound.apply_defaults()
-        return functools.partial(self.function, *bound.args, **bound.kwargs)
+        return functools.partial(function, *bound.args, **bound.kwargs)
 
     async def call_made_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         loop = asyncio._get_running_loop()
         if type(loop) is Replay:
             return await ask(self.request(loop, args, kwargs))
+        if self.once and context.in_recorded_step():
+            raise UsageError(
+                f"{self.name} is a once step, so it cannot be called inside another step, where "
+                "nothing would record it. Call it from the workflow."
+            )
         with context.unrecorded():
             if self.is_async:
                 return await self.function(*args, **kwargs)
@@ -123,7 +150,16 @@ def _wrap(function: Callable[..., Any], **options: Any) -> Callable[..., Corouti
         coroutine.__qualname__ = definition.name  # type: ignore[attr-defined]  # for warnings
         return coroutine
 
+    _definitions[call] = definition
     return call
+
+
+def definition_of(function: Callable[..., Any]) -> Step:
+    """The step that `function` is, or would be under a bare `@step`."""
+    if function in _definitions:
+        return _definitions[function]
+    wrapped = step(function)
+    return _definitions[wrapped]
 
 
 class _Decorator(Protocol):
@@ -151,6 +187,9 @@ def step(
     backoff: Duration = 0.5,
     timeout: Duration | None = None,
     check: Callable[[Any], Any] | None = None,
+    once: bool = False,
+    reconcile: Callable[..., Any] | None = None,
+    record_inputs: bool = True,
 ) -> _Decorator: ...
 def step(
     function: Any = None,
@@ -163,6 +202,9 @@ def step(
     backoff: Duration = 0.5,
     timeout: Duration | None = None,
     check: Callable[[Any], Any] | None = None,
+    once: bool = False,
+    reconcile: Callable[..., Any] | None = None,
+    record_inputs: bool = True,
 ) -> Any:
     """Mark a `def` or `async def` function as a step: its result is recorded and then reused.
 
@@ -174,7 +216,13 @@ def step(
         backoff: The pause before the first retry. It doubles each time, up to a minute.
         timeout: The limit on one attempt. A `def` step cannot be stopped; its retry waits.
         check: Sees each result, and raises `Refusal` to have it done again.
+        once: Never run it twice without proof, in the form of `NotDone`, or a person's word.
+        reconcile: For a `once` step in doubt. Takes the same arguments, and returns the result or
+            raises `NotDone`.
+        record_inputs: With False, only the digest of its arguments is kept.
     """
+    if reconcile is not None and not (once and callable(reconcile)):
+        raise UsageError("reconcile takes a function, and goes with once=True.")
     if type(retries) is not int or retries < 0:
         raise UsageError(f"A step's retries must be a whole number from 0, not {retries!r}.")
     if not isinstance(version, str | int | float | None):
@@ -199,5 +247,8 @@ def step(
         backoff_seconds=to_seconds(backoff, "A step's backoff"),
         timeout_seconds=timeout_seconds,
         check=check,
+        once=bool(once),
+        reconcile=reconcile,
+        record_inputs=bool(record_inputs),
     )
     return decorate if function is None else decorate(function)

@@ -1,16 +1,14 @@
-"""A live step: its attempts, retries, timeout and check."""
+"""A live step: its attempts and retries, and the gates that each attempt must pass."""
 
 import asyncio
 import contextvars
-import inspect
 import random
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from wakelog.engine import threads
 from wakelog.engine.calls import context
+from wakelog.engine.calls.invoker import Invoker
 from wakelog.engine.ending import capture_failure
 from wakelog.engine.execution import Execution
 from wakelog.engine.waits import Wait
@@ -31,6 +29,8 @@ from wakelog.model.values import Captured, capture, plain, rebuild
 if TYPE_CHECKING:
     from wakelog.engine.calls.step_definition import Step
 
+Then = Literal["retry", "fail", "block"]
+
 _MAX_BACKOFF_SECONDS = 60
 
 
@@ -41,12 +41,17 @@ class StepRequest(Request):
     _failures = 0
     _feedback: str | None = None
     _counted = False
-    _thread: asyncio.Future[threads.Ended] | None = None  # outlives an attempt that timed out
+    _result: Captured | None = None
 
     def __init__(self, step: "Step", arguments: Captured, code: str) -> None:
         super().__init__(step.name, arguments, code)
-        self._step = step
+        self.step = step
+        self.records_inputs = step.record_inputs
         self._context = contextvars.copy_context()
+        self._invoker = Invoker(step.name, step.timeout_seconds)
+
+    def from_operator(self, value: Any) -> Any:
+        return self.step.as_declared(value)
 
     def launch(self, live: Execution) -> None:
         record = self.record
@@ -56,17 +61,20 @@ class StepRequest(Request):
             if failure.how == "refused":
                 refusal = plain(live.log.payloads.read(failure.payload)["error"])
                 self._feedback = refusal.partition(": ")[2]
-            if record.state == "blocked" or (record.failures and failure.attempt == self.attempt):
+            is_pending = record.failures and failure.attempt == self.attempt and failure.retry_at
+            if record.state == "blocked" or is_pending:
                 return self._after(failure, live)
         return self.wake(live)
 
     def wake(self, live: Execution) -> None:
         limits = self.branch.limits
-        if not self._step.is_async:
+        if not self.step.is_async:
             limits = (*limits, live.thread_limit)
         live.spawn(self, limits, self._run, self._context)
 
     def _after(self, failure: ev.AttemptFailed, live: Execution) -> None:
+        if self.withdrawn:
+            return
         if failure.then == "block":
             what = "was refused" if failure.how == "refused" else "is blocked"
             reason = f"{self} {what}: {failure.error.partition(': ')[2] or failure.error}"
@@ -77,144 +85,162 @@ class StepRequest(Request):
             live.wait(self, Wait(reason, until, needs_only_time=True))
 
     async def _run(self, live: Execution) -> None:
-        running = live.tally.activity.running
         try:
-            if self._thread and not self._thread.done():
-                await self._thread  # two attempts of one call never overlap
-            if self._begin(live):
-                if live.wary:
-                    await live.committed()
-                live.recorder.check_lease()
-                running[self] = self.name
-                await self._attempt(live)
+            if self.attempt:
+                await self._invoker.wait_for_thread()  # two attempts of one call never overlap
+            if not (self.withdrawn or live.winding_down):
+                await self._work(live)
         except asyncio.CancelledError:
             pass
         except BaseException as error:  # Ctrl-C, a lost lease or a full disk: not the step's fault
             live.abort(error)
         finally:
-            running.pop(self, None)
+            live.tally.activity.running.pop(self, None)
             live.finished(self)
 
-    def _begin(self, live: Execution) -> bool:
-        if self.withdrawn or live.winding_down:
-            return False
-        is_new = self.number is None
-        if reason := live.tally.over_budget(new_call=is_new):
-            live.wait(self, Wait(reason, blocked=True, needs_resume=True))
-            return False
+    async def _work(self, live: Execution) -> None:
+        gates = self.branch.gates
+        grants: tuple[str, ...] = ()
+        if reason := live.tally.over_budget(new_call=self.number is None):
+            return live.wait(self, Wait(reason, blocked=True, needs_resume=True))
+        if gates:
+            if not await self._passes_gates(live):
+                return None
+            grants = tuple(grant for gate in gates if (grant := gate.grant()))
+        self._begin(live, grants)
+        if live.wary or grants or self.step.once:
+            # Commit before the call, so that a crash leaves proof that it may have happened.
+            await live.committed()
+            if not await self._may_still_start(live):
+                self.attempt -= 1
+                return self._withhold(live, StepError("it was stopped before it began"), "retry")
+        live.recorder.check_lease()
+        if not self._counted:
+            self._counted = True
+            live.tally.add(executed=1)
+        live.tally.activity.running[self] = self.name
+        error = await self._try(live, self.step.function)
+        # Ctrl-C also reaches a step's subprocesses, so what it made of that is not remembered.
+        if self.withdrawn or live.over:
+            return None
+        live.wary = False
+        if error is None:
+            self._succeed(live)
+        for gate in gates:
+            await gate.after_attempt()
+        return None if error is None else self._failed(live, error)
+
+    async def _passes_gates(self, live: Execution) -> bool:
+        for gate in self.branch.gates:
+            obstacle = await gate.obstacle()
+            if self.withdrawn:
+                return False
+            if isinstance(obstacle, Exception):
+                self._withhold(live, obstacle, "fail")
+            elif obstacle:
+                live.wait(self, obstacle)
+            if obstacle is not None:
+                return False
+        return True
+
+    async def _may_still_start(self, live: Execution) -> bool:
+        holding = [await gate.still_holds(live) for gate in self.branch.gates]
+        return all(holding) and not live.over
+
+    def _begin(self, live: Execution, grants: tuple[str, ...]) -> None:
         self.attempt += 1
         if self.number is None:
-            live.ledger.begin(self)
+            live.ledger.begin(self, once=self.step.once, grants=grants)
+            live.tally.add(calls=1)
         else:
             live.ledger.rewind(self, self.ordinal + 1)
             event = ev.AttemptStarted(call=self.number, attempt=self.attempt, code=self.code)
+            event.once, event.grants = self.step.once, grants
             live.ledger.add(event)
-        live.tally.add(calls=int(is_new), executed=int(not self._counted))
-        self._counted = True
-        return True
 
-    async def _attempt(self, live: Execution) -> None:
-        assert self.number
+    async def _try(self, live: Execution, function: Callable[..., Any]) -> Exception | None:
+        """Call `function` with the step's arguments and check its result. Gives the failure."""
         context.enter(live, self, self._feedback)
-        classes, result = live.replay.classes, None
+        step, classes, self._result = self.step, live.replay.classes, None
         try:
-            arguments = rebuild(self.arguments.tree, classes, self, "arguments")
-            function = self._step.bind(arguments)
-            is_direct = self._step.is_async and self._step.timeout_seconds is None
-            returned = await (function() if is_direct else self._call(live, function))
+            bound = step.bind(rebuild(self.arguments.tree, classes, self, "arguments"), function)
+            is_direct = function is step.function and step.is_async and not step.timeout_seconds
+            returned = await (bound() if is_direct else self._invoker.call(bound))
             result = capture(returned, classes, f"Step {self.name}")
-            self.value = rebuild(result.tree, classes, self)
-            if self._step.check:
-                await self._check(live, self._step.check, returned)
+            self.value, self._result = rebuild(result.tree, classes, self), result
+            if step.check:
+                await self._invoker.check(step.check, returned)
         except asyncio.CancelledError as error:
-            if not (self.withdrawn or live.over):
-                failure = StepError("the step was cancelled from inside")
-                self._failed(live, failure.with_traceback(error.__traceback__), None)
+            return StepError("the step was cancelled").with_traceback(error.__traceback__)
         except Exception as error:
-            # Ctrl-C also reaches a step's subprocesses, and that is no failure to remember.
-            if not (self.withdrawn or live.over):
-                self._failed(live, error, result)
-        else:
-            if not self.withdrawn:
-                live.wary = False
-                live.tally.activity.done += 1
-                live.ledger.answer(self, ev.CallSucceeded(call=self.number), result)
+            return error
+        return None
 
-    async def _call(self, live: Execution, function: Callable[[], Any]) -> Any:
-        seconds = self._step.timeout_seconds
-        if seconds is None:
-            return await self._invoke(live, function, self._step.is_async)
-        try:
-            async with asyncio.timeout(seconds) as timeout:
-                return await self._invoke(live, function, self._step.is_async)
-        except TimeoutError:
-            if timeout.expired():
-                raise StepTimeout(f"{self.name} took longer than {seconds:g} s") from None
-            raise
+    def _succeed(self, live: Execution, *, reconciled: bool = False) -> None:
+        assert self.number and self._result
+        live.tally.activity.done += 1
+        event = ev.CallSucceeded(call=self.number, reconciled=reconciled)
+        live.ledger.answer(self, event, self._result)
 
-    async def _invoke(self, live: Execution, function: Callable[[], Any], is_async: bool) -> Any:
-        if is_async:
-            return await function()
-        self._thread = threads.start(live.host, function)
-        may_time_out = self._step.timeout_seconds is not None
-        result = threads.unwrap(
-            await (asyncio.shield(self._thread) if may_time_out else self._thread)
-        )
-        # A plain wrapper around an async function returns its coroutine.
-        return await result if inspect.iscoroutine(result) else result
-
-    async def _check(self, live: Execution, check: Callable[[Any], Any], result: Any) -> None:
-        is_async = inspect.iscoroutinefunction(check)
-        if await self._invoke(live, partial(check, result), is_async) is False:
-            raise Refusal("the check returned False")
-
-    def _failed(self, live: Execution, error: Exception, result: Captured | None) -> None:
-        assert self.number
+    def _failed(self, live: Execution, error: Exception) -> None:
         self._failures += 1
-        live.wary = False
-        event = ev.AttemptFailed(
-            call=self.number,
-            attempt=self.attempt,
-            how=_how(error),
-            error=ev.clipped(summarize(error)),
-            then=self._next_after(error),
-        )
-        classes = live.replay.classes
+        event = self._failure(error, _how(error), self._next_after(error))
         if isinstance(error, Refusal):
             self._feedback = str(error)
         elif event.then == "retry":
             event.retry_at = clock.now() + timedelta(seconds=self._backoff_seconds())
-        refused = {"result": self.value} if result and isinstance(error, Refusal) else {}
-        payload = capture_failure(error, classes, **refused)
+        refused = {"result": self.value} if self._result and isinstance(error, Refusal) else {}
+        self._record(live, event, error, capture_failure(error, live.replay.classes, **refused))
+
+    def _withhold(
+        self,
+        live: Execution,
+        error: Exception,
+        then: Then,
+        repeats: ev.Repeat | None = None,
+        **trees: Any,
+    ) -> None:
+        """Record that the step was not let start."""
+        if self.number is None:
+            live.ledger.begin(self, once=self.step.once)
+            live.tally.add(calls=1)
+        event = self._failure(error, "withheld", then)
+        event.not_done, event.repeats = True, repeats
+        payload = Captured(capture_failure(error, live.replay.classes).tree | trees)
+        self._record(live, event, error, payload)
+
+    def _failure(self, error: Exception, how: ev.How, then: Then) -> ev.AttemptFailed:
+        assert self.number
+        summary = ev.clipped(summarize(error))
+        return ev.AttemptFailed(
+            call=self.number, attempt=self.attempt, how=how, error=summary, then=then
+        )
+
+    def _record(
+        self, live: Execution, event: ev.AttemptFailed, error: Exception, payload: Captured
+    ) -> None:
         if event.then == "fail":
-            # The workflow gets what a replay would get, with the real traceback to read.
-            copy = rebuild(payload.tree["error"], classes, self)
-            self.error = copy.with_traceback(error.__traceback__)
-            live.ledger.answer(self, event, payload)
+            live.ledger.fail(self, event, payload, error)
         else:
-            live.ledger.add(event, payload, then=lambda: self._after_unless_gone(event, live))
+            live.ledger.add(event, payload, then=lambda: self._after(event, live))
 
-    def _after_unless_gone(self, failure: ev.AttemptFailed, live: Execution) -> None:
-        if not self.withdrawn:
-            self._after(failure, live)
-
-    def _next_after(self, error: Exception) -> Literal["retry", "fail", "block"]:
-        may_retry = self._failures <= self._step.retries
+    def _next_after(self, error: Exception) -> Then:
+        may_retry = self._failures <= self.step.retries
         if isinstance(error, Blocked):
             return "block"
         if isinstance(error, Refusal):
             return "retry" if may_retry else "block"
         if isinstance(error, UnstorableValue | UnreadableValue):
             return "fail"  # another attempt would be paid for and lost in the same way
-        return "retry" if may_retry and self._step.retries_on(error) else "fail"
+        return "retry" if may_retry and self.step.retries_on(error) else "fail"
 
     def _backoff_seconds(self) -> float:
-        first = self._step.backoff_seconds
+        first = self.step.backoff_seconds
         doubled = first * 2.0 ** min(self._failures - 1, 32) * random.uniform(1, 1.25)
         return min(doubled, max(first, _MAX_BACKOFF_SECONDS))
 
 
-def _how(error: Exception) -> Literal["error", "timeout", "refused", "blocked"]:
+def _how(error: Exception) -> ev.How:
     match error:
         case StepTimeout():
             return "timeout"

@@ -1,14 +1,18 @@
 """The thread that looks after a store's live runs, however busy their event loops are."""
 
+import contextlib
 import threading
 
 from wakelog.engine.record.recorder import Recorder
+from wakelog.model.errors import StorageError
+from wakelog.storage.interfaces import Vault
 
 _TICK_SECONDS = 0.04
 
 
 class Keeper:
-    def __init__(self) -> None:
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
         self._recorders: set[Recorder] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -36,6 +40,8 @@ class Keeper:
                 if not recorders:
                     self._thread = None
                     return
+            with contextlib.suppress(StorageError):  # the runs will meet it themselves
+                self._vault.refresh()
             for recorder in recorders:
                 if closed:
                     self.remove(recorder)

@@ -1,113 +1,12 @@
-"""One run's journal, as anyone may read it and add to it."""
+"""One run's journal, read into its history."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import msgspec
-
-from wakelog.model import chain
-from wakelog.model.chain import Entry, Head
-from wakelog.model.errors import NotFound, StorageError, did_you_mean
+from wakelog.model.errors import NotFound, StorageError
 from wakelog.model.events import Event, RunCreated
 from wakelog.model.history import CallRecord, History
-from wakelog.model.rows import RunRow, row_changes
-from wakelog.model.values import Captured
-from wakelog.storage.interfaces import Batch, Part, Storage
-from wakelog.storage.payloads import Packed, Payloads
-
-
-class Draft(msgspec.Struct, gc=False):
-    """An event that is not in the chain yet."""
-
-    event: Event
-    packed: Packed | None = None
-
-
-def unknown_run(storage: Storage, run_id: str) -> NotFound:
-    recent = (row.id for row in storage.journal.rows(limit=5000))
-    return NotFound(
-        f'There is no run "{run_id}" in the store {storage.location}.{did_you_mean(run_id, recent)}'
-    )
-
-
-class Appender:
-    """Adds to a run's chain without reading what came before."""
-
-    def __init__(self, storage: Storage, run_id: str) -> None:
-        self.storage = storage
-        self.run_id = run_id
-        self.payloads = Payloads(storage, run_id)
-        self.head: Head | Entry = Head()
-
-    @staticmethod
-    def at_end(storage: Storage, run_id: str) -> "Appender":
-        appender, last = Appender(storage, run_id), storage.journal.last_entry(run_id)
-        if last is None:
-            raise unknown_run(storage, run_id)
-        appender.head = last
-        return appender
-
-    def draft(self, event: Event, value: Captured | None = None) -> Draft:
-        if value is None:
-            return Draft(event)
-        packed = self.payloads.pack(value)
-        event.payload = packed.digest
-        self.payloads.note(packed.digest, packed.inline)
-        return Draft(event, packed)
-
-    def batch(self, drafts: Iterable[Draft], lease_seconds: float) -> Batch:
-        """Chain `drafts` to the head. The head moves only once they are committed."""
-        events, entries, last = [], [], self.head
-        parts: list[Part] = []
-        for draft in drafts:
-            event, packed = draft.event, draft.packed
-            last = chain.link(event, packed.inline if packed else None, last)
-            events.append(event)
-            entries.append(last)
-            if packed and packed.parts:
-                parts += self.payloads.prepare(packed)
-        return Batch(self.run_id, entries, parts, row_changes(events), lease_seconds)
-
-    def follow(self, entries: Iterable[Entry]) -> list[Event]:
-        """Move the head over stored entries, checking each link."""
-        events = []
-        for entry in entries:
-            event = chain.unlink(entry, self.head, self.run_id)
-            if event.payload and entry.inline:
-                self.payloads.note(event.payload, entry.inline)
-            events.append(event)
-            self.head = entry
-        return events
-
-    def amend(
-        self, decide: Callable[[RunRow | None], Sequence[Draft]], lease_seconds: float = 0
-    ) -> None:
-        """Append what `decide` returns. Nothing else is written between its look and the commit."""
-        drafts: Sequence[Draft] = ()
-        batch = Batch(self.run_id, (), (), {}, 0)
-
-        def locked(row: RunRow | None, later: list[Entry]) -> Batch:
-            nonlocal drafts, batch
-            self.apply(self.follow(later))
-            drafts = decide(row)
-            batch = self.batch(drafts, lease_seconds)
-            return batch
-
-        self.storage.journal.append_locked(self.run_id, self.head.seq, locked)
-        if drafts:
-            self.head = batch.entries[-1]
-            self.apply([draft.event for draft in drafts])
-
-    def payload_at(self, seq: int) -> Any:
-        """The payload of one event, without reading the rest."""
-        for entry in self.storage.journal.entries(self.run_id, seq - 1, limit=1):
-            digest = chain.parse(entry, self.run_id).payload or ""
-            self.payloads.note(digest, entry.inline or b"")
-            return self.payloads.read(digest)
-        raise StorageError(f"The journal of run {self.run_id} is damaged: event {seq} is missing.")
-
-    def apply(self, events: Sequence[Event]) -> None:
-        """Take note of committed events."""
+from wakelog.storage.appender import Appender, unknown_run
+from wakelog.storage.interfaces import Storage
 
 
 class RunLog(Appender):

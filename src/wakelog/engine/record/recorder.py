@@ -9,10 +9,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from wakelog.engine.record.log import Draft, RunLog
+from wakelog.engine.record.log import RunLog
 from wakelog.model.errors import LeaseLost, StorageError, WakelogError
 from wakelog.model.events import Event, RunStopped
 from wakelog.model.values import Captured
+from wakelog.storage.appender import Draft
 from wakelog.storage.interfaces import Batch
 
 _RIDE_SECONDS = 0.04  # how long an event waits for a commit to share before it gets its own
@@ -44,7 +45,10 @@ class Recorder:
 
     def flush(self) -> None:
         with self._lock:
-            self._commit()
+            if self._pending or self.error:
+                self._commit()
+            else:
+                self._exchange()
 
     def stop(self, event: RunStopped, value: Captured | None, *, unless_news: bool) -> bool:
         """Commit `event` and let go of the run.
@@ -124,6 +128,7 @@ class Recorder:
         while self._pending:
             drafts.append(self._pending.popleft())
         try:
+            self.log.storage.vault.record_key()
             while (drafts or last) and not self._append([*drafts, last] if last else drafts):
                 if unless_news:
                     last = None

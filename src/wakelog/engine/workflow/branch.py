@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
+    from wakelog.engine.gates import Gate
     from wakelog.engine.slots import Limit
     from wakelog.engine.workflow.recorded import RecordedBranch
 
@@ -22,6 +23,7 @@ class Branch:
     __slots__ = (
         "draws",
         "failures",
+        "gates",
         "inherited_failures",
         "join_ordinal",
         "label",
@@ -53,6 +55,7 @@ class Branch:
         self.failures: Failures = parent.failures if parent else None
         self.inherited_failures = self.failures
         self.limits: tuple[Limit, ...] = parent.limits if parent else ()
+        self.gates: tuple[Gate, ...] = parent.gates if parent else ()
         self.next_ordinal = self.next_task = 0
         self.join_ordinal: int | None = None  # where the parent waits for this branch, if it must
         self.label: str | None = None  # for `show`, until it has been recorded
@@ -84,6 +87,9 @@ class Branch:
         self.mark = max(self.mark, self.watched_mark)
         self.failures = merge(self.failures, self.watched_failures)
         self.watched_failures = None
+
+    def leave(self, gate: "Gate") -> None:
+        self.gates = tuple(other for other in self.gates if other is not gate)
 
     def lineage(self) -> Iterator["Branch"]:
         branch: Branch | None = self

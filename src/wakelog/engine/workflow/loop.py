@@ -12,12 +12,14 @@ import logging
 import sys
 import time
 import weakref
+import zlib
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from types import FrameType
 from typing import Any, NoReturn
 
 from wakelog.engine import threads
 from wakelog.engine.workflow import guard
-from wakelog.engine.workflow.branch import Branch
+from wakelog.engine.workflow.branch import Branch, merge
 from wakelog.model.errors import NondeterminismError
 
 _MAX_ROUNDS_PER_DRAIN = 200_000
@@ -33,6 +35,21 @@ class BranchTask(asyncio.Task[Any]):
     guarded: bool
     home: "WorkflowLoop"
     watchers: dict[Any, Branch]
+
+    def __init__(
+        self, coroutine: Any, home: "WorkflowLoop", branch: Branch, **options: Any
+    ) -> None:
+        self.branch, self.home, self.watchers = branch, home, {}
+        super().__init__(coroutine, loop=home, **options)
+
+    def __hash__(self) -> int:
+        return zlib.crc32(self.branch.path.encode())  # asyncio.wait's sets replay in one order
+
+    def cancel(self, msg: Any = None) -> bool:
+        # What it does on being cancelled may be clean-up after the canceller's failure.
+        if canceller := self.home.branch or self.home.ended:
+            self.branch.failures = merge(self.branch.failures, canceller.failures)
+        return super().cancel(msg)
 
     def __await__(self) -> Generator[Any, None, Any]:
         try:
@@ -64,13 +81,13 @@ class BranchTask(asyncio.Task[Any]):
 
 
 class _Handle:
-    __slots__ = ("after_task_ended", "args", "callback", "context")
+    __slots__ = ("after_end_of", "args", "callback", "context")
 
-    def __init__(self, callback: Any, args: Any, context: Any, after_task_ended: bool) -> None:
+    def __init__(self, callback: Any, args: Any, context: Any, after_end_of: Branch | None) -> None:
         self.callback = callback
         self.args = args
         self.context = context or contextvars.copy_context()
-        self.after_task_ended = after_task_ended
+        self.after_end_of = after_end_of
 
     def cancel(self) -> None:
         self.callback = None
@@ -103,7 +120,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._hook = hook
         self._ready: list[_Handle] = []
         self._tasks: dict[BranchTask, None] = {}
-        self._after_task_ended = False
+        self.ended: Branch | None = None  # whose end led to the callback that is running
+        self._reserved: dict[object, Branch] = {}
         self._generators: weakref.WeakSet[AsyncGenerator[Any, Any]] = weakref.WeakSet()
         self._dropped_generators: list[AsyncGenerator[Any, Any]] = []
         self._generator_hooks = self._generators.add, self._dropped_generators.append
@@ -111,8 +129,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def spawn(
         self, coroutine: Coroutine[Any, Any, Any], branch: Branch, guarded: bool = True, **kw: Any
     ) -> BranchTask:
-        task = BranchTask(coroutine, loop=self, **kw)
-        task.branch, task.guarded, task.home, task.watchers = branch, guarded, self, {}
+        task = BranchTask(coroutine, self, branch, **kw)
+        task.guarded = guarded
         self._tasks[task] = None
         return task
 
@@ -141,7 +159,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                 "Await the task or event that it is polling."
             )
         finally:
-            self.branch, self._after_task_ended = None, False
+            self.branch = self.ended = None
             sys.set_asyncgen_hooks(*outer_hooks)
             asyncio._set_running_loop(outer)
             if outer and outer_task:
@@ -151,14 +169,14 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         task = getattr(handle.callback, "__self__", None)
         if type(task) is not BranchTask:
             # Whatever a done callback wakes, such as the future of a gather, is a join too.
-            self.branch, self._after_task_ended = None, handle.after_task_ended
+            self.branch, self.ended = None, handle.after_end_of
             try:
                 handle.context.run(handle.callback, *handle.args)
             except Exception as error:
                 self.call_exception_handler({"message": "Error in a callback", "exception": error})
             return
-        self.branch, self._after_task_ended = task.branch, False
-        if handle.after_task_ended:
+        self.branch, self.ended = task.branch, None
+        if handle.after_end_of:
             task.branch.join_watched()
         if hook and task.guarded:
             try:
@@ -191,12 +209,12 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             _never_collect(task)
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        after_task_ended = self._after_task_ended
+        after_end_of = self.ended
         if args and type(task := args[0]) is BranchTask and task.done():
-            after_task_ended = True
+            after_end_of = task.branch
             if task.watchers and (watcher := task.watchers.pop(callback, None)):
                 watcher.note_watched(task.branch)
-        handle = _Handle(callback, args, context, after_task_ended)
+        handle = _Handle(callback, args, context, after_end_of)
         self._ready.append(handle)
         return handle
 
@@ -206,7 +224,9 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> Any:
         if self.branch is None:
             raise NondeterminismError("In a workflow, start tasks from tasks, not from callbacks.")
-        return self.spawn(coro, self.branch.fork_task(), name=name, context=context)
+        if coro not in self._reserved:
+            self._reserved = {each: self.branch.fork_task() for each in _asked_together(coro)}
+        return self.spawn(coro, self._reserved.pop(coro), name=name, context=context)
 
     def time(self) -> float:
         return time.monotonic()
@@ -215,7 +235,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return self.call_later(when - self.time(), callback, *args, context=context)
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        timer = _Timer(callback, args, context, False)
+        timer = _Timer(callback, args, context, None)
         timer.home = self
         timer.on_host = None
         if self.host:
@@ -224,7 +244,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return timer
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        handle = _Handle(callback, args, context, False)
+        handle = _Handle(callback, args, context, None)
         if self.host:
             threads.call_from_thread(self.host, self._arrive, handle, None)
         return handle
@@ -240,7 +260,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
         if self.host:
             self.host.run_in_executor(executor, func, *args).add_done_callback(
-                lambda done: self._arrive(_Handle(copy, (done,), None, False), future)
+                lambda done: self._arrive(_Handle(copy, (done,), None, None), future)
             )
         return future
 
@@ -275,6 +295,22 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     getaddrinfo = getnameinfo = create_connection = create_unix_connection = _refuse_io
     create_server = create_datagram_endpoint = sock_connect = sock_recv = sock_sendall = _refuse_io
     subprocess_exec = subprocess_shell = _refuse_io
+
+
+def _asked_together(coroutine: Any) -> list[Any]:
+    """as_completed makes its tasks from a set, so their order is read from its argument."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") == "asyncio.tasks":
+        if frame.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
+            given = frame.f_locals.get("fs", frame.f_locals.get("aws"))
+            if not isinstance(given, list | tuple) or coroutine not in given:
+                raise NondeterminismError(
+                    "In a workflow, give asyncio.as_completed a list of calls or of tasks, so that "
+                    "a replay makes them in the same order."
+                )
+            return [each for each in dict.fromkeys(given) if asyncio.iscoroutine(each)]
+        frame = frame.f_back
+    return [coroutine]
 
 
 async def _close(generator: AsyncGenerator[Any, Any]) -> None:

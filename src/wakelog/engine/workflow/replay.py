@@ -7,6 +7,7 @@ in line: an execution launches them, and a plan lists them.
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 from collections.abc import Iterable
@@ -33,12 +34,14 @@ class Replay(WorkflowLoop):
         super().__init__(guard.hook_for(workflow.module) if workflow.guard else None)
         self.log, self.history, self.intent = log, log.history, intent
         self.classes = Classes(workflow.namespace, self.history.modules)
+        self.live: Any = None  # the execution that drives it; a plan has none
         self.fingerprints: dict[object, Any] = {}  # of the steps called so far
-        self.occurrences = reuse.Occurrences()
+        self.occurrences = reuse.Occurrences(self.history)
 
         # For whoever drives the replay to take away.
         self.unanswered: list[Request] = []
         self.withdrawn: list[Request] = []
+        self.unwanted: list[Request] = []
         self.drawn: list[ev.ValueDrawn] = []
 
         self.reused: list[tuple[str, CallRecord]] = []  # steps, with their run's id
@@ -56,7 +59,10 @@ class Replay(WorkflowLoop):
 
         tree = log.payloads.read(self.history.arguments)
         arguments = rebuild(tree, self.classes, f"Run {log.run_id}", "arguments")
-        self.main = self.spawn(workflow.start(arguments), Branch(arrange(self.history)))
+        root = Branch(arrange(self.history))
+        root.gates = intent.gates
+        self.main = self.spawn(workflow.start(arguments), root)
+        intent.family.logs[log.run_id], intent.family.visited[log.run_id] = log, self.visited
 
     def submit(self, request: Request, ordinal: int | None = None) -> asyncio.Future[None]:
         # Without helper calls, since each costs a turn of the guard's hook.
@@ -132,7 +138,7 @@ class Replay(WorkflowLoop):
 
     def answer_from_record(self, request: Request) -> None:
         assert request.record and request.record.outcome
-        request.answered = True
+        request.answered = request.reused = True
         request.value = _UNREAD
         self.offer(request, request.record.outcome.seq)
 
@@ -161,6 +167,8 @@ class Replay(WorkflowLoop):
                 request.error = rebuild(tree["error"], self.classes, request, "error")
             else:
                 request.value = rebuild(tree, self.classes, request)
+                if isinstance(record.outcome, ev.CallResolved):
+                    request.value = request.from_operator(request.value)
         except UnreadableValue as error:
             self.obstacle = f"{error} Or resume with --at {request.number} to run the call again."
             return False
@@ -218,8 +226,22 @@ async def ask(request: Request, ordinal: int | None = None) -> Any:
     try:
         await replay.submit(request, ordinal)
     except asyncio.CancelledError:
-        replay.withdraw(request)
+        if request.settles_before_cancel and request.number and request.future.cancelled():
+            await _settled(request, replay)
+        else:
+            replay.withdraw(request)
         raise
     if request.error is not None:
         raise request.error
     return request.value
+
+
+async def _settled(request: Request, replay: Replay) -> None:
+    """Hold the cancellation back, so that the workflow cannot go on past an effect in doubt."""
+    request.unwanted = True
+    replay.unwanted.append(request)
+    while not replay.closing:
+        request.future = replay.create_future()
+        with contextlib.suppress(asyncio.CancelledError):
+            return await request.future
+    return None

@@ -27,6 +27,11 @@ class Request:
     difference: ev.Difference | None = None
     answered = False  # its outcome is recorded, or on its way to the journal
     withdrawn = False  # the workflow no longer waits for it
+    reused = False
+    records_inputs = True
+    # If so, a cancellation waits until the call's outcome is known, and `unwanted` is set.
+    settles_before_cancel = False
+    unwanted = False
     value: Any = None
     error: BaseException | None = None
 
@@ -50,6 +55,13 @@ class Request:
     def look_inside(self, replay: "Replay") -> "Replay | None":
         """For a plan: the rehearsal of the run that this call would continue, if it is one."""
         return None
+
+    def from_operator(self, value: Any) -> Any:
+        """The result that a person gave the call, as the workflow expects it."""
+        return value
+
+    def interrupt(self, live: "Execution") -> None:
+        """It has become `unwanted`."""
 
     def launch(self, live: "Execution") -> None:
         """Go live. It must end in an answer, a wait, or a place in line for a slot."""

@@ -6,7 +6,7 @@ from wakelog.engine.record.log import RunLog
 from wakelog.engine.workflow.recorded import was_past
 from wakelog.engine.workflow.request import Request
 from wakelog.model.events import Difference, OnEdit
-from wakelog.model.history import CallRecord
+from wakelog.model.history import CallRecord, History
 from wakelog.model.values import Captured
 
 EARLIER_WORK_RAN_AGAIN = "work before it ran again"
@@ -38,7 +38,9 @@ def matching_record(request: Request, log: RunLog, on_edit: OnEdit) -> CallRecor
         request.occurrence = start.occurrence
     else:
         return record
-    differs(request, Difference(why, start.call, request.digest, request.code))
+    can_be_kept = request.kind != "approval"  # only its approver can vouch for new content
+    wanted = (request.digest, request.code) if can_be_kept else ()
+    differs(request, Difference(why, start.call, *wanted))
     return None
 
 
@@ -47,6 +49,8 @@ def differs(request: Request, difference: Difference) -> None:
 
 
 def _changed_names(request: Request, record: CallRecord, log: RunLog) -> str:
+    if record.start.payload is None:
+        return ""
     old, new = log.payloads.read(record.start.payload), request.arguments.tree
     names = [
         name
@@ -61,13 +65,17 @@ def _changed_names(request: Request, record: CallRecord, log: RunLog) -> str:
 class Occurrences:
     """Numbers equal calls, for idempotency keys and child ids.
 
-    A call that has a record keeps its number. The others take the lowest free one, which after an
-    edit is the number that the same call had at its old address.
+    A call that has a record keeps its number. After an edit, the others take back the numbers that
+    their branch had, or else the lowest free ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
         self._taken: set[tuple[str, str, int]] = set()
         self._lowest: dict[tuple[str, str], int] = {}
+        self._had: dict[tuple[str, str, str], list[int]] = {}  # latest first
+        for record in reversed(history.calls.values()):
+            key = record.start.branch, record.start.name, record.arguments
+            self._had.setdefault(key, []).append(record.start.occurrence)
 
     def keep(self, records: Iterable[CallRecord]) -> None:
         for record in records:
@@ -75,6 +83,10 @@ class Occurrences:
 
     def assign(self, requests: list[Request]) -> None:
         for request in requests:
+            had = self._had and self._had.get((request.branch.path, request.name, request.digest))
+            while had and request.occurrence is None:
+                if (request.name, request.digest, number := had.pop()) not in self._taken:
+                    request.occurrence = number
             if request.occurrence is not None:
                 self._taken.add((request.name, request.digest, request.occurrence))
         for request in requests:
@@ -84,3 +96,5 @@ class Occurrences:
                 while (*key, number) in self._taken:
                     number += 1
                 request.occurrence, self._lowest[key] = number, number + 1
+                if self._had:
+                    self._taken.add((*key, number))

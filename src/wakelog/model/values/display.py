@@ -1,10 +1,11 @@
-"""Showing stored values without the classes that they came from."""
+"""Showing stored values without the classes that they came from, and with secrets masked."""
 
 import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from wakelog.model.secrets import mask
 from wakelog.model.values.scalars import BY_TAG
 
 
@@ -13,9 +14,9 @@ def plain(tree: Any) -> Any:
     if isinstance(tree, list):
         return [plain(item) for item in tree]
     if not isinstance(tree, dict):
-        return tree
+        return mask(tree) if isinstance(tree, str) else tree
     if "$" not in tree:
-        return {key: plain(item) for key, item in tree.items()}
+        return {mask(key): plain(item) for key, item in tree.items()}
     try:
         return _plain_tagged(tree, plain(tree.get("v")))
     except (LookupError, TypeError, ValueError):  # cut off, for a preview
@@ -29,7 +30,9 @@ def _plain_tagged(tree: dict[str, Any], body: Any) -> Any:
         case "int" if len(body) < 3000:  # JSON readers refuse far longer numbers
             return int(body, 16)
         case "str":
-            return BY_TAG["str"].restore(body)
+            return mask(BY_TAG["str"].restore(tree["v"]))
+        case "Secret":
+            return f"Secret({body!r})"
         case "timedelta":
             return BY_TAG["timedelta"].restore(body).total_seconds()
         case "datetime" | "time" if isinstance(body, list):
@@ -67,16 +70,19 @@ def _fit(text: str, width: int) -> str:
 def _sketch(tree: Any, room: int) -> str:
     """The value's first `room` characters, or a few more."""
     if isinstance(tree, str):
-        return repr(tree[:room])
+        return repr(mask(tree)[:room])
     if isinstance(tree, list):
         return f"[{_listed((('', item) for item in tree), room)}]"
     if not isinstance(tree, dict):
         return repr(tree)
     tag, body = tree.get("$"), tree.get("v")
     if tag is None or body is None:
-        return f"{{{_listed(((f'{key!r}: ', item) for key, item in tree.items()), room)}}}"
+        return f"{{{_listed(((f'{mask(key)!r}: ', item) for key, item in tree.items()), room)}}}"
     if tag in ("bytes", "bytearray") and isinstance(body, str):
-        return repr(BY_TAG["bytes"].restore(body[: min(room, len(body) // 4) * 4]))
+        start = BY_TAG["bytes"].restore(body[: min(4096, len(body) // 4) * 4])
+        return repr(
+            mask(start.decode(errors="surrogateescape")).encode(errors="surrogateescape")[:room]
+        )
     if tag in ("dataclass", "namedtuple", "model") and isinstance(body, dict):
         name = tree["class"].rpartition(":")[2].rpartition(">.")[2]
         return f"{name}({_listed((('', item) for item in body.values()), room)})"

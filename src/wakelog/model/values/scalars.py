@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from wakelog.model.secrets import Secret
+
 
 class Reduction(NamedTuple):
     tag: str
@@ -78,6 +80,7 @@ BY_TYPE: dict[type, Reduction] = {
     range: _from_fields(range, "start", "stop", "step"),
     Decimal: Reduction("Decimal", str, Decimal),
     Fraction: _from_fields(Fraction, "numerator", "denominator"),
+    Secret: Reduction("Secret", lambda secret: secret.name, Secret),
     UUID: Reduction("UUID", str, UUID),
     type(pathlib.Path()): Reduction("Path", str, pathlib.Path),
     pathlib.PurePosixPath: Reduction("PurePosixPath", str, pathlib.PurePosixPath),

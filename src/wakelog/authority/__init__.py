@@ -1,0 +1,1 @@
+"""Who may allow what: people, policy, and the answers to approvals."""

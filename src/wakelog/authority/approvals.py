@@ -1,0 +1,145 @@
+"""Listing and answering approval requests."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from wakelog.engine.ending import capture_failure
+from wakelog.engine.operations import checked_note, operator
+from wakelog.engine.record.log import RunLog
+from wakelog.model import clock
+from wakelog.model import events as ev
+from wakelog.model.authority import ApprovalRecord
+from wakelog.model.errors import Conflict, NotAllowed, NotFound, Rejected, did_you_mean
+from wakelog.model.names import check_name
+from wakelog.model.rows import ApprovalRow, RunRow
+from wakelog.model.values import Classes, capture, plain, rebuild
+from wakelog.storage.appender import Appender, Draft, unknown_run
+from wakelog.storage.interfaces import Storage
+from wakelog.storage.settings import Settings
+
+_OS_USER: Any = object()
+_Decide = Callable[[RunLog, ApprovalRecord, dict[str, Any]], Draft]
+
+
+class ApprovalRequest:
+    """A request that waits for an answer."""
+
+    def __init__(self, run_id: str, asked: ev.ApprovalRequested, tree: Any) -> None:
+        self.id, self.name, self.role = asked.id, asked.name, asked.role
+        self.run_id, self.call, self.renewal = run_id, asked.call, asked.renewal
+        self.requested_at, self.deadline = asked.time, asked.until
+        self.valid_for_seconds = asked.valid_for_seconds
+        self._tree = tree
+
+    @property
+    def payload(self) -> Any:
+        return rebuild(self._tree, Classes(), f"Approval {self.id}", "payload")
+
+    @property
+    def shown(self) -> Any:
+        """The payload as plain JSON with secrets masked, which needs none of its classes."""
+        return plain(self._tree)
+
+    def __repr__(self) -> str:
+        return f"<ApprovalRequest {self.id} {self.name!r} of run {self.run_id}>"
+
+
+class Approvals:
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        self._storage, self._settings = storage, settings
+
+    def pending(self, run_id: str | None = None) -> list[ApprovalRequest]:
+        """The requests that can be answered: all of them, or those of a run and its children."""
+        journal, pending, now = self._storage.journal, [], clock.now()
+        if run_id is not None and journal.row(run_id) is None:
+            raise unknown_run(self._storage, run_id)
+        for row in journal.approvals(run_id=run_id, only_open=True):
+            reader = Appender(self._storage, row.run_id)
+            asked = reader.event_at(row.seq)
+            if isinstance(asked, ev.ApprovalRequested) and not (asked.until and now > asked.until):
+                tree = reader.payloads.read(asked.payload)
+                pending.append(ApprovalRequest(row.run_id, asked, tree))
+        for child in reversed(journal.rows(parent=run_id)) if run_id else ():
+            pending += self.pending(child.id)
+        return pending
+
+    def approve(self, id: str, *, by: str = _OS_USER, note: str | None = None) -> str:
+        """Grant a request, as `by` or else as the operating-system user. Gives its run's id."""
+
+        def decide(log: RunLog, approval: ApprovalRecord, who: dict[str, Any]) -> Draft:
+            event = ev.ApprovalAnswered(granted=True, **who)
+            if (seconds := approval.request.valid_for_seconds) is not None:
+                event.until = event.time + timedelta(seconds=seconds)
+            grant = {"by": event.by, "at": event.time, "until": event.until, "note": note}
+            return log.draft(event, capture(grant, Classes(), "The answer"))
+
+        return self._answer(id, by, note, "pending", decide)
+
+    def reject(self, id: str, *, by: str = _OS_USER, note: str | None = None) -> str:
+        """Turn a request down, which raises `Rejected` in the workflow. Gives its run's id."""
+
+        def decide(log: RunLog, approval: ApprovalRecord, who: dict[str, Any]) -> Draft:
+            said = f": {note}" if note else ""
+            error = Rejected(f'{who["by"]} rejected "{approval.request.name}"{said}')
+            error.by, error.note = who["by"], note
+            event = ev.ApprovalAnswered(granted=False, **who)
+            return log.draft(event, capture_failure(error, Classes()))
+
+        return self._answer(id, by, note, "pending", decide)
+
+    def revoke(self, id: str, *, by: str = _OS_USER, note: str | None = None) -> str:
+        """End a grant, so that covered steps wait for a renewal. Gives its run's id."""
+        return self._answer(
+            id, by, note, "granted", lambda _, __, who: Draft(ev.ApprovalRevoked(**who))
+        )
+
+    def _answer(self, id: str, by: str, note: str | None, needed: str, decide: _Decide) -> str:
+        row = self._find(id)
+        log = RunLog.load(self._storage, row.run_id)
+        approval = log.history.approvals[row.id]
+        log.payloads.learn_secrets()
+        who = {"call": row.call, "id": row.id, "note": checked_note(note)}
+        if by is _OS_USER:
+            who |= {"by": operator(), "identified": "os-user"}
+        else:
+            who |= {"by": check_name(by, "The approver's name"), "identified": "caller"}
+
+        def locked(_: RunRow | None) -> list[Draft]:
+            if (state := approval.state(clock.now())) != needed:
+                answer = approval.answer if state in ("granted", "rejected") else None
+                raise Conflict(
+                    f'Request {row.id} ("{approval.request.name}") is {state}'
+                    + (
+                        f" by {answer.by}, and the first answer stands."
+                        if answer
+                        else f", not {needed}."
+                    )
+                )
+            role = approval.request.role
+            if role and role not in self._settings.people.get(str(who["by"]), ()):
+                raise NotAllowed(
+                    f'{who["by"]} does not hold the role "{role}", which request {row.id} needs. '
+                    'Roles are given with "wakelog people add".'
+                )
+            return [decide(log, approval, who)]
+
+        try:
+            log.amend(locked)
+        except (Conflict, NotAllowed) as error:  # kept in the store's chain; the run is unchanged
+            refused = ev.AnswerRefused(approval=row.id, by=str(who["by"]), why=str(error))
+            self._settings.record(lambda: refused)
+            raise
+        return row.run_id
+
+    def _find(self, id: str) -> ApprovalRow:
+        journal = self._storage.journal
+        rows = journal.approvals(prefix=check_name(id, "An approval's id"))
+        if not rows:
+            hint = did_you_mean(id, (row.id for row in journal.approvals(only_open=True)))
+            raise NotFound(
+                f'There is no approval request "{id}" in {self._storage.location}.{hint}'
+            )
+        if len(rows) > 1:
+            raise NotFound(f'"{id}" is the start of {len(rows)} approval ids. Give more of it.')
+        return rows[0]

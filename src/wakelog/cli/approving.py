@@ -1,0 +1,137 @@
+"""The commands for approvals: `approvals`, `approve`, `reject` and `revoke`."""
+
+import json as jsonlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from cyclopts import Parameter
+
+import wakelog
+from wakelog.cli import output
+from wakelog.cli.app import Json, Location, app, full_id, open_existing
+from wakelog.cli.deciding import confirm
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, or a unique prefix of it.")]
+Note: TypeAlias = Annotated[str | None, Parameter(help="Why, for the record.")]
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+@app.command(sort_key=10)
+def approvals(
+    run: Annotated[str | None, Parameter(help="Only this run's and its children's.")] = None,
+    /,
+    *,
+    store: Location = None,
+    json: Json = False,
+) -> None:
+    """List the requests that wait for an answer, with what each would allow.
+
+    Example: wakelog approvals
+    """
+    with open_existing(store, run) as opened:
+        pending = opened.approvals.pending(run and full_id(opened, run))
+    if json:
+        return output.print_json(list(map(_as_json, pending)))
+    for request in pending:
+        output.say(*_described(request), "")
+    first = output.command(["approve", pending[0].id], store) if pending else ""
+    return output.say(f"Next: {first}" if pending else "Nothing waits for approval.")
+
+
+def _as_json(request: wakelog.ApprovalRequest) -> dict[str, Any]:
+    keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
+    times = {key: output.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
+    return {key: getattr(request, key) for key in keys} | times | {"payload": request.shown}
+
+
+def _described(request: wakelog.ApprovalRequest) -> Iterator["Text"]:
+    terms = [
+        f"run {request.run_id}",
+        "a renewal" * request.renewal,
+        request.role and f"needs the role {request.role}",
+        request.deadline and f"answer by {output.local_time(request.deadline)}",
+        request.valid_for_seconds and f"valid for {output.duration(request.valid_for_seconds)}",
+    ]
+    details = ", ".join(str(term) for term in terms if term)
+    yield output.line((request.id, "bold"), f"  {request.name}  ", (f"({details})", "dim"))
+    if request.shown is not None:
+        yield from _payload_lines(request.shown, "  ")
+
+
+def _payload_lines(value: Any, indent: str, label: str = "") -> Iterator["Text"]:
+    """The whole payload, never cut short: it is what the person vouches for."""
+    if isinstance(value, dict) and value:
+        if label:
+            yield output.line(indent, (label, "dim"))
+        for key, item in value.items():
+            yield from _payload_lines(item, indent + "  " * bool(label), f"{key}: ")
+    elif isinstance(value, str) and "\n" in value:
+        if label:
+            yield output.line(indent, (label, "dim"))
+        is_diff = "\n@@ " in value
+        for text in value.rstrip("\n").split("\n"):
+            style = _DIFF_STYLES.get(text[:1], "") if is_diff else ""
+            yield output.line(indent, ("│ ", "dim"), (text.expandtabs(4), style))
+    else:
+        yield output.line(indent, (label, "dim"), jsonlib.dumps(value, ensure_ascii=False))
+
+
+def ask_on_terminal(store: wakelog.Store, run_id: str) -> bool:
+    """Put the run's pending requests to whoever is at the terminal. True if any was answered."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    console, answered = output.console(stderr=True), False
+    for request in store.approvals.pending(run_id):
+        for text in _described(request):
+            console.print(text, soft_wrap=True)
+        console.print("Approve? yes, no, or Enter to decide later: ", end="")
+        word = sys.stdin.readline().strip().lower()
+        try:
+            if word in ("y", "yes", "n", "no"):
+                answer = store.approvals.approve if word[0] == "y" else store.approvals.reject
+                answer(request.id)
+                answered = True
+        except (wakelog.NotAllowed, wakelog.Conflict) as error:
+            output.complain(str(error))
+    return answered
+
+
+@app.command(sort_key=11)
+def approve(
+    id: RequestId, /, *, note: Note = None, store: Location = None, json: Json = False
+) -> None:
+    """Grant a request, as the operating-system user. A resume then carries on.
+
+    Example: wakelog approve 3f9a --note "checked the diff"
+    """
+    with open_existing(store) as opened:
+        confirm(opened, opened.approvals.approve(id, note=note), "Approved.", store, json)
+
+
+@app.command(sort_key=12)
+def reject(
+    id: RequestId, /, *, note: Note = None, store: Location = None, json: Json = False
+) -> None:
+    """Turn a request down. The workflow gets Rejected when it resumes.
+
+    Example: wakelog reject 3f9a --note "wrong account"
+    """
+    with open_existing(store) as opened:
+        confirm(opened, opened.approvals.reject(id, note=note), "Rejected.", store, json)
+
+
+@app.command(sort_key=13)
+def revoke(
+    id: RequestId, /, *, note: Note = None, store: Location = None, json: Json = False
+) -> None:
+    """End a grant. Covered steps that have not begun wait for a renewal.
+
+    Example: wakelog revoke 3f9a --note "the freeze starts now"
+    """
+    with open_existing(store) as opened:
+        confirm(opened, opened.approvals.revoke(id, note=note), "Revoked.", store, json)

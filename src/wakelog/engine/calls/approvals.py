@@ -1,0 +1,163 @@
+"""`approval`: a call that a person answers, and the grant that then covers later calls."""
+
+import asyncio
+import os
+from collections.abc import Generator
+from datetime import timedelta
+from typing import Any
+
+from wakelog.engine.ending import capture_failure
+from wakelog.engine.execution import Execution
+from wakelog.engine.gates import Gate
+from wakelog.engine.waits import Wait
+from wakelog.engine.workflow.guard import unguarded
+from wakelog.engine.workflow.replay import Replay, ask, current_branch, current_replay
+from wakelog.engine.workflow.request import Request
+from wakelog.model import clock
+from wakelog.model import events as ev
+from wakelog.model.authority import Grant
+from wakelog.model.durations import Duration, to_seconds
+from wakelog.model.errors import Expired, UsageError
+from wakelog.model.names import check_name
+from wakelog.model.values import Captured, capture_fields, rebuild
+
+
+class _ApprovalRequest(Request):
+    kind = "approval"
+
+    def __init__(
+        self, name: str, arguments: Captured, timeout: float | None, valid_for: float | None
+    ) -> None:
+        super().__init__(name, arguments)
+        self._timeout, self.valid_for = timeout, valid_for
+
+    def launch(self, live: Execution) -> None:
+        approval = live.history.latest_approval.get(self.number or 0)
+        if approval and approval.is_open:
+            asked = approval.request
+        else:
+            live.ledger.begin(self)
+            asked = self.put(live, renewal=False)
+        live.wait(self, self.wait_for(asked, live))
+
+    def put(self, live: Execution, *, renewal: bool) -> ev.ApprovalRequested:
+        assert self.number
+        asked = ev.ApprovalRequested(
+            call=self.number,
+            id=os.urandom(6).hex(),
+            name=self.name,
+            role=self.arguments.tree["role"],
+            valid_for_seconds=self.valid_for,
+            renewal=renewal,
+        )
+        if self._timeout is not None:
+            asked.until = asked.time + timedelta(seconds=self._timeout)
+        live.ledger.add(asked, Captured(self.arguments.tree["payload"]), then=lambda: None)
+        return asked
+
+    def wait_for(self, asked: ev.ApprovalRequested, live: Execution) -> Wait:
+        what = "a renewal of the approval" if asked.renewal else "the approval"
+        who = f' by someone with the role "{asked.role}"' if asked.role else ""
+        reason = f'Waiting for {what} "{asked.name}"{who}: request {asked.id}.'
+        return Wait(reason, asked.until, ends_with=(live.log.run_id, asked.call))
+
+    def expire(self, live: Execution, then: Any) -> None:
+        assert self.number
+        asked = live.history.latest_approval[self.number].request
+        error = Expired(f'Nobody answered the approval "{self.name}" in time')
+        event = ev.ApprovalExpired(call=self.number, id=asked.id)
+        live.ledger.add(event, capture_failure(error, live.replay.classes), then)
+
+    def wake(self, live: Execution) -> None:
+        # From the record, in which an answer may have come first after all.
+        self.expire(live, lambda: live.act_on_decision(self))
+
+
+class _GrantGate(Gate):
+    def __init__(self, request: _ApprovalRequest, replay: Replay) -> None:
+        self._request, self._replay = request, replay
+        self._lock = asyncio.Lock()  # so that calls side by side ask for one renewal
+        self._expired: Expired | None = None
+
+    def _latest(self) -> Any:
+        return self._replay.history.latest_approval[self._request.number or 0]
+
+    def grant(self) -> str:
+        return str(self._latest().request.id)
+
+    async def obstacle(self) -> Wait | Exception | None:
+        live: Execution = self._replay.live
+        async with self._lock:
+            while self._expired is None:
+                approval = self._latest()
+                state = approval.state(clock.now())
+                if state == "granted":
+                    return None
+                if state == "pending":
+                    return self._request.wait_for(approval.request, live)
+                if state == "rejected":
+                    tree = live.log.payloads.read(approval.answer.payload)["error"]
+                    return rebuild(tree, self._replay.classes, self._request)  # type: ignore[no-any-return]
+                if approval.is_open:
+                    self._request.expire(live, None)
+                    await live.committed()
+                    if approval.answer is None:
+                        self._expired = Expired(f'Nobody renewed "{self._request.name}" in time')
+                else:
+                    self._request.put(live, renewal=True)
+                    await live.committed()
+            return self._expired
+
+    async def still_holds(self, asking: Execution) -> bool:
+        if asking is not self._replay.live:  # a revocation is written to the parent's journal
+            await self._replay.live.committed()
+        return bool(self._latest().state(clock.now()) == "granted")
+
+
+class Approval:
+    """Await it to cover the rest of the branch, or use `async with` to cover a block."""
+
+    def __init__(self, request: _ApprovalRequest, replay: Replay) -> None:
+        self.request, self._replay = request, replay
+        self._gate = _GrantGate(request, replay)
+
+    def __await__(self) -> Generator[Any, None, Grant]:
+        if self.request.valid_for is not None:
+            raise UsageError(
+                "An approval with valid_for needs `async with`, to say which calls it covers."
+            )
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Grant:
+        if hasattr(self.request, "future"):
+            raise UsageError("An approval is answered once. Call wakelog.approval() again.")
+        grant = Grant(**await ask(self.request))
+        current_branch(self._replay).gates += (self._gate,)
+        return grant
+
+    async def __aexit__(self, *_: object) -> None:
+        self.request.branch.leave(self._gate)
+
+
+@unguarded
+def approval(
+    name: str,
+    payload: Any = None,
+    role: str | None = None,
+    timeout: Duration | None = None,
+    valid_for: Duration | None = None,
+) -> Approval:
+    """Ask a person to allow exactly `payload`. Raises `Rejected`, or `Expired` after `timeout`.
+
+    With `role`, only a person registered with it may answer. With `valid_for`, the grant lapses,
+    and a covered step that has not begun by then waits for a renewal.
+    """
+    replay = current_replay("wakelog.approval()")
+    name = check_name(name, "An approval's name")
+    fields = {"payload": payload, "role": role if role is None else check_name(role, "A role")}
+    timeout_seconds = None if timeout is None else to_seconds(timeout, "An approval's timeout")
+    valid_seconds = None if valid_for is None else to_seconds(valid_for, "valid_for")
+    if valid_seconds == 0:
+        raise UsageError("valid_for must be more than zero. Leave it out for a grant that lasts.")
+    arguments = capture_fields(fields, replay.classes, f'Approval "{name}"')
+    return Approval(_ApprovalRequest(name, arguments, timeout_seconds, valid_seconds), replay)

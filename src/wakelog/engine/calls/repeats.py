@@ -1,0 +1,95 @@
+"""Finding the `once` records, in a run and its family, that an edit has left unmatched."""
+
+from typing import NamedTuple
+
+from wakelog.engine.record.log import RunLog
+from wakelog.engine.workflow.replay import Replay
+from wakelog.engine.workflow.request import Request
+from wakelog.model.events import Repeat
+from wakelog.model.history import CallRecord
+
+
+class Found(NamedTuple):
+    repeat: Repeat
+    log: RunLog
+    record: CallRecord
+
+
+def possible_repeat(request: Request, replay: Replay) -> Found | None:
+    """The unmatched record most like `request`, unless a person has decided on them all."""
+    family = replay.intent.family
+    if family.once_calls is None:
+        family.once_calls = _once_calls(replay)
+    unmatched = [
+        (log, record)
+        for log, number in family.once_calls
+        if (record := _latest(log, replay).history.calls[number]).may_have_acted
+        and not _is_matched(log, record, replay)
+    ]
+    # A matched record stays matched, so later calls need not look at it again.
+    family.once_calls = [(log, record.start.call) for log, record in unmatched]
+    if not unmatched:
+        return None
+    decisions = {
+        (decided.run or run_id, decided.call, decided.same_arguments)
+        for run_id, log in family.logs.items()
+        for decided in log.history.settled
+        if decided.same_step or decided.same_place
+    }
+    found = []
+    for log, record in unmatched:
+        start, is_here = record.start, log.run_id == replay.log.run_id
+        repeat = Repeat(
+            call=start.call,
+            run=None if is_here else log.run_id,
+            same_place=is_here
+            and (start.branch, start.ordinal) == (request.branch.path, request.ordinal),
+            same_step=start.name == request.name,
+            same_arguments=(start.name, record.arguments) == (request.name, request.digest),
+        )
+        # A decision about a merely similar call does not let the very same one through.
+        is_decided = (log.run_id, start.call, True) in decisions or (
+            (log.run_id, start.call, False) in decisions and not repeat.same_arguments
+        )
+        if not is_decided:
+            found.append(Found(repeat, _latest(log, replay), record))
+    return max(
+        found, key=lambda f: (f[0].same_arguments, f[0].same_step, f[0].same_place), default=None
+    )
+
+
+def _latest(log: RunLog, replay: Replay) -> RunLog:
+    return replay.intent.family.logs[log.run_id]
+
+
+def _once_calls(replay: Replay) -> list[tuple[RunLog, int]]:
+    """Those recorded before this execution, in the root run and every run under it."""
+    logs = replay.intent.family.logs
+
+    def load(run_id: str) -> RunLog:
+        if run_id not in logs:
+            logs[run_id] = RunLog.load(replay.log.storage, run_id, missing_ok=True)
+        return logs[run_id]
+
+    root = replay.log
+    while root.history.created.parent:
+        root = load(root.history.created.parent)
+    runs = [root]
+    for log in runs:
+        runs += [child for child in map(load, log.history.child_calls) if child.exists]
+    return [(log, number) for log in runs for number, r in log.history.calls.items() if r.once]
+
+
+def _is_matched(log: RunLog, record: CallRecord, replay: Replay) -> bool:
+    family, history = replay.intent.family, _latest(log, replay).history
+    if record.superseded:
+        return False
+    if log.run_id in family.visited:
+        return record.start.call in family.visited[log.run_id]
+    if history.last_stop and record.start.call in history.last_stop.unused:
+        return False
+    if history.created.parent is None:
+        return True
+    parent = family.logs[history.created.parent]
+    call = parent.history.child_calls[log.run_id]
+    return call.start.since == history.since and _is_matched(parent, call, replay)

@@ -1,0 +1,119 @@
+"""`unchanged`: noticing that the world moved while the run was not looking."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Literal
+
+from wakelog.engine.calls import context
+from wakelog.engine.calls.invoker import Invoker
+from wakelog.engine.calls.step_definition import definition_of
+from wakelog.engine.calls.steps import StepRequest
+from wakelog.engine.execution import Execution
+from wakelog.engine.gates import Gate
+from wakelog.engine.waits import Wait
+from wakelog.engine.workflow.replay import Replay, ask, current_replay
+from wakelog.model import events as ev
+from wakelog.model.errors import UsageError, summarize
+from wakelog.model.values import Captured, capture, capture_fields, preview, rebuild
+
+
+class _Watch(Gate):
+    def __init__(self, probe: StepRequest, replay: Replay, blocks: bool) -> None:
+        self._probe, self._replay, self._blocks = probe, replay, blocks
+        self._record = replay.history.calls[probe.number or 0]
+        self._invoker = Invoker(probe.name, probe.step.timeout_seconds)
+        self._lock = asyncio.Lock()
+        self.waited = probe.reused
+
+    async def _look(self) -> Captured:
+        probe, classes = self._probe, self._replay.classes
+        arguments = rebuild(probe.arguments.tree, classes, probe, "arguments")
+        with context.apart():
+            value = await self._invoker.call(probe.step.bind(arguments, probe.step.function))
+        return capture(value, classes, f"Probe {probe.name}")
+
+    def _is_same(self, old: Any, new: Any) -> bool:
+        classes = self._replay.classes
+        values = (rebuild(tree, classes, self._probe) for tree in (old, new))
+        return len({capture_fields({"v": value}, classes, "").digest() for value in values}) == 1
+
+    def _expected(self) -> Any:
+        assert self._record.outcome
+        return self._replay.log.payloads.read(self._record.probed or self._record.outcome.payload)
+
+    async def obstacle(self) -> Wait | None:
+        live: Execution = self._replay.live
+        record, ends_with = self._record, (live.log.run_id, self._record.start.call)
+        async with self._lock:
+            if not (self.waited or record.drift):
+                return None
+            try:
+                new, old = await self._look(), self._expected()
+                is_same = self._is_same(old, new.tree)
+            except Exception as error:
+                reason = (
+                    f"The probe of {record} failed ({summarize(error)}). Fix that, then resume."
+                )
+                return Wait(reason, blocked=True, needs_resume=True)
+            self.waited = False
+            if not is_same:
+                both = Captured({"old": old, "new": new.tree})
+                if not record.drift or live.log.payloads.read(record.drift.payload) != both.tree:
+                    event = ev.ProbeDiffered(call=record.start.call, blocks=self._blocks)
+                    live.ledger.add(event, both)
+            if is_same or not self._blocks:
+                if record.drift or not is_same:
+                    live.ledger.add(ev.ProbeTaken(call=record.start.call), new)
+                    await live.committed()
+                return None
+            await live.committed()
+            if not record.drift:  # accepted meanwhile
+                return None
+        # A reason is never encrypted, so under that policy the values are left to `show`.
+        is_private = live.runtime.storage.vault.wants_encryption(b"")[0]
+        change = (
+            ""
+            if is_private
+            else f": it was {preview(old, 200)}, and is now {preview(new.tree, 200)}"
+        )
+        reason = (
+            f"The world has moved since {record} looked{change}. Accept that with resolve --keep, "
+            f"or redo the work with resume --at {record.start.call}."
+        )
+        return Wait(reason, blocked=True, ends_with=ends_with)
+
+    async def after_attempt(self) -> None:
+        """What a step of the block changed is no surprise."""
+        live: Execution = self._replay.live
+        async with self._lock:
+            if self._record.drift:
+                return
+            try:
+                new = await self._look()
+            except Exception:
+                self.waited = True  # so the next attempt looks again, and blocks if it must
+                return
+            live.ledger.add(ev.ProbeTaken(call=self._record.start.call), new)
+            await live.committed()
+
+
+@contextlib.asynccontextmanager
+async def unchanged(
+    probe: Callable[..., Any], *args: Any, on_change: Literal["block", "continue"] = "block"
+) -> AsyncIterator[Any]:
+    """Watch what `probe(*args)` returns. After any resume or wait it is asked again before the
+    block's next live step, and a difference blocks the run or is only recorded."""
+    if on_change not in ("block", "continue"):
+        raise UsageError(f'on_change must be "block" or "continue", not {on_change!r}.')
+    replay, step = current_replay("wakelog.unchanged()"), definition_of(probe)
+    if step.once:
+        raise UsageError(f"{step.name} is a once step, but a probe is called again and again.")
+    request = step.request(replay, args, {})
+    value = await ask(request)
+    watch = _Watch(request, replay, on_change == "block")
+    request.branch.gates += (watch,)
+    try:
+        yield value
+    finally:
+        request.branch.leave(watch)

@@ -1,0 +1,1 @@
+"""Proof of what was recorded: verification, seals and bundles."""

@@ -1,0 +1,68 @@
+"""Seals: small signed checkpoints over every run, to be kept away from the store.
+
+The heads of the runs go into an event of the store's own chain, and the seal signs that event's
+hash. So a seal has one size however many runs it covers.
+"""
+
+import base64
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from wakelog.engine.operations import operator
+from wakelog.evidence import notes
+from wakelog.model import events as ev
+from wakelog.model.chain import Head
+from wakelog.model.errors import UsageError
+from wakelog.model.rows import STORE_CHAIN
+from wakelog.model.values import Captured
+from wakelog.storage.settings import Settings
+
+_MAX_SEAL_CHARACTERS = 4096
+_TEXT = re.compile(r"wakelog/([0-9a-f]{32})\n([1-9][0-9]{0,9})\n([A-Za-z0-9+/]{43}=)\ntime \S+")
+
+
+class Seal(NamedTuple):
+    store: str
+    head: Head  # of the store's own chain
+    public_key: str
+
+
+def sealed_heads(settings: Settings, up_to: float = float("inf")) -> dict[str, Head]:
+    heads = {}
+    for event in settings.seals:
+        if event.seq <= up_to:
+            for run_id, seq, hash in settings.payloads.read(event.payload):
+                heads[run_id] = Head(seq, bytes.fromhex(hash))
+    return heads
+
+
+def make(settings: Settings) -> str:
+    settings.refresh()
+    key, journal = settings.key(), settings.storage.journal
+    settings.record_key()
+    before = sealed_heads(settings)
+    grown = [
+        [run_id, head.seq, head.hash.hex()]
+        for run_id, head in sorted(journal.heads().items())
+        if before.get(run_id) != head
+    ]
+    event = ev.SealMade(by=operator())
+    settings.record(lambda: event, Captured(grown))
+    [entry] = journal.entries(STORE_CHAIN, event.seq - 1, limit=1)
+    lines = [f"wakelog/{settings.store_id}", str(event.seq), base64.b64encode(entry.hash).decode()]
+    return notes.sign([*lines, f"time {event.time:%Y-%m-%dT%H:%M:%SZ}"], key)
+
+
+def read(path: Path) -> Seal:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            note = file.read(_MAX_SEAL_CHARACTERS)
+    except OSError as error:
+        raise UsageError(f"Cannot read the seal {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"The seal {path} is malformed: it is not UTF-8 text.") from None
+    lines, public_key = notes.read(note, f"The seal {path}")
+    if not (found := _TEXT.fullmatch("\n".join(lines))):
+        raise UsageError(f"{path} is signed, but is not a seal.")
+    return Seal(found[1], Head(int(found[2]), base64.b64decode(found[3])), public_key)

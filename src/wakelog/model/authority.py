@@ -1,0 +1,46 @@
+"""A run's approval requests and their answers, folded from its events."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from wakelog.model import events as ev
+
+RequestState: TypeAlias = Literal[
+    "pending", "granted", "rejected", "expired", "withdrawn", "superseded", "lapsed", "revoked"
+]
+
+
+class ApprovalRecord:
+    """One request: the first of an approval call, or a renewal of its grant."""
+
+    def __init__(self, request: ev.ApprovalRequested) -> None:
+        self.request = request
+        self.answer: ev.ApprovalAnswered | None = None
+        self.revocation: ev.ApprovalRevoked | None = None
+        self.closed: Literal["expired", "withdrawn", "superseded"] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer is None and self.closed is None
+
+    def state(self, now: datetime) -> RequestState:
+        if self.revocation:
+            return "revoked"
+        if self.closed:
+            return self.closed
+        if self.answer is None:
+            return "expired" if self.request.until and now > self.request.until else "pending"
+        if not self.answer.granted:
+            return "rejected"
+        return "lapsed" if self.answer.until and now >= self.answer.until else "granted"
+
+
+@dataclass(frozen=True)
+class Grant:
+    """Who approved, when, until when, and with what note."""
+
+    by: str
+    at: datetime
+    until: datetime | None
+    note: str | None

@@ -1,0 +1,103 @@
+"""Secret references, and the secret values that this process knows of and must not show."""
+
+import base64
+import contextvars
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from wakelog.model.errors import Blocked, UsageError
+
+MASK = "[secret]"
+MIN_AMBIENT_LENGTH = 12
+
+_CREDENTIAL = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)S?(_|$)", re.I)
+_LOCATION = re.compile(r"_(FILE|PATH|DIR|SOCK)$|^GOOGLE_APPLICATION_CREDENTIALS$", re.I)
+
+# The attempt that is running, if any. The engine sets it.
+running_attempt: contextvars.ContextVar[Any] = contextvars.ContextVar("attempt", default=None)
+
+
+@dataclass(frozen=True, repr=False)
+class Secret:
+    """Names an environment variable. Only the name is recorded, and only a step gets the value."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.isidentifier()):
+            # Not echoed, since the likely mistake is to pass the value itself.
+            raise UsageError("Secret() takes the name of an environment variable, not its value.")
+
+    def __repr__(self) -> str:
+        return f"Secret({self.name!r})"
+
+    def reveal(self) -> str:
+        if running_attempt.get() is None:
+            raise UsageError(f"{self!r} can be revealed only inside a step. Pass it to one.")
+        if not (value := os.environ.get(self.name)):
+            raise Blocked(f"the environment variable {self.name} is not set")
+        learn([value])
+        return value
+
+
+class _Known(NamedTuple):
+    values: frozenset[str] = frozenset()
+    in_json: tuple[tuple[bytes, str], ...] = ()  # each form that a payload could hold it in
+    in_text: re.Pattern[str] | None = None
+
+
+_known = _Known()
+
+
+def learn(values: Iterable[str]) -> None:
+    global _known
+    fresh = {form for value in values for form in (value, value.strip()) if form}
+    while not fresh <= _known.values:  # again, if another thread replaced it meanwhile
+        every = _known.values | fresh
+        forms = {form: value for value in every for form in _forms(value)}
+        longest_first = sorted(forms, key=len, reverse=True)
+        _known = _Known(
+            every,
+            tuple((_as_in_json(form), value) for form, value in forms.items()),
+            re.compile("|".join(map(re.escape, longest_first))),
+        )
+
+
+def _as_in_json(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="replace")
+
+
+def _forms(value: str) -> set[str]:
+    """The value as it is, as repr() and URLs spell it, and inside base64 at each alignment."""
+    raw = value.encode(errors="surrogateescape")
+    aligned = (raw[skip : skip + (len(raw) - skip) // 3 * 3] for skip in range(3))
+    encoded = {base64.b64encode(piece).decode() for piece in aligned if len(piece) >= 6}
+    return {value, repr(value)[1:-1], quote(raw, safe=""), *encoded}
+
+
+@functools.lru_cache(maxsize=8)
+def _credential_names(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if _CREDENTIAL.search(name) and not _LOCATION.search(name)]
+
+
+def learn_from_environment() -> None:
+    values = (os.environ.get(name, "") for name in _credential_names(tuple(os.environ)))
+    learn(value for value in values if len(value) >= MIN_AMBIENT_LENGTH)
+
+
+def found_in(json_text: bytes) -> list[str]:
+    found = []
+    for form, value in _known.in_json:
+        if form in json_text and value not in found:
+            found.append(value)
+    return found
+
+
+def mask(text: str) -> str:
+    return _known.in_text.sub(MASK, text) if _known.in_text else text
