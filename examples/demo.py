@@ -112,7 +112,7 @@ def main(folder: Path, store: wakelog.Store) -> None:
 
     heading("5. What the record says")
     finish(start(folder, "why", "demo"))
-    finish(start(folder, "verify"), lines=1)
+    finish(start(folder, "verify"))
     finish(start(folder, "show", "demo"), lines=14)
     branch = store.get("demo").result["branch"]
     print(f"$ git show --shortstat {branch}", flush=True)

@@ -55,8 +55,9 @@ def ruff(folder: Path, rules: str, *args: str, stdin: bytes = b"") -> bytes:
     done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True)
     if done.returncode:
         raise wakelog.Blocked(f"ruff failed: {done.stderr.decode().strip()}")
-    for warning in done.stderr.decode().splitlines():
-        wakelog.emit(warning)
+    for line in done.stderr.decode().splitlines():
+        if line.startswith("warning"):  # such as a file that ruff could not read
+            wakelog.emit(line)
     return done.stdout
 
 
