@@ -33,7 +33,8 @@ class Tally:
     ) -> None:
         with self._lock:  # `def` steps spend from their own threads
             for tally in (self, *self._ancestors):
-                tally.spent = tally.spent.plus(usd, tokens, calls)
+                if usd or tokens or calls:
+                    tally.spent = tally.spent.plus(usd, tokens, calls)
                 tally.executed += executed
                 tally.reused += reused
 

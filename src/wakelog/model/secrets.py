@@ -92,7 +92,7 @@ def learn_from_environment() -> None:
 
 
 def found_in(json_text: bytes) -> list[str]:
-    found = []
+    found: list[str] = []
     for form, value in _known.in_json:
         if form in json_text and value not in found:
             found.append(value)

@@ -2,7 +2,9 @@
 
 import inspect
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from wakelog.engine.workflow.replay import ask
 from wakelog.engine.workflow.request import Request
@@ -12,9 +14,10 @@ from wakelog.model.values import Classes, capture_fields, preview
 from wakelog.model.values.display import arguments_preview
 
 
-class Name(NamedTuple):
+class Name(msgspec.Struct):
     key: str | None  # None means by position
     label: str | None  # None if the branch is a single call, which speaks for itself
+    call: Request | None = None  # if the branch is just this call
 
 
 def _key(*words: str) -> str:
@@ -22,28 +25,27 @@ def _key(*words: str) -> str:
     return sha256(" ".join(words).encode()).hexdigest()[:12]
 
 
-def request_of(awaitable: Any) -> Request | None:
+def _call_in(awaitable: Any) -> Request | None:
     if getattr(awaitable, "cr_code", None) is ask.__code__ and awaitable.cr_frame:
         request: Request = awaitable.cr_frame.f_locals["request"]
         return request
-    found = getattr(awaitable, "request", None)  # an approval
-    return found if isinstance(found, Request) else None
+    return None
 
 
-def by_value(value: Any, classes: Classes) -> Name:
+def by_key(value: Any, awaitable: Any, classes: Classes) -> Name:
     try:
         captured = capture_fields({"key": value}, classes, "")
     except UnstorableValue:
-        return Name(None, type(value).__name__)
+        return Name(None, type(value).__name__, _call_in(awaitable))
     tree = captured.tree["key"]
-    return Name(
-        _key(captured.digest()), mask(tree)[:80] if isinstance(tree, str) else preview(tree)
-    )
+    label = mask(tree)[:80] if isinstance(tree, str) else preview(tree)
+    return Name(_key(captured.digest()), label, _call_in(awaitable))
 
 
 def by_call(awaitable: Any, classes: Classes) -> Name:
-    if request := request_of(awaitable):
-        return Name(_key(request.kind, request.name, request.digest), None)
+    call = _call_in(awaitable)
+    if isinstance(request := call or getattr(awaitable, "request", None), Request):  # an approval
+        return Name(_key(request.kind, request.name, request.digest), None, call)
     if not inspect.iscoroutine(awaitable) or awaitable.cr_frame is None:
         return Name(None, None)
     found = inspect.getargvalues(awaitable.cr_frame)
@@ -60,8 +62,8 @@ def numbered(names: list[Name]) -> list[str]:
     """One distinct path segment for each name."""
     seen: dict[str, int] = {}
     segments = []
-    for position, (key, _) in enumerate(names):
-        if key is None:
+    for position, name in enumerate(names):
+        if (key := name.key) is None:
             segments.append(f"@{position}")
         else:
             count = seen[key] = seen.get(key, 0) + 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import random
 from collections.abc import Callable
 from datetime import timedelta
@@ -48,7 +49,10 @@ class StepRequest(Request):
         self.step = step
         self.records_inputs = step.record_inputs
         self._context = contextvars.copy_context()
-        self._invoker = Invoker(step.name, step.timeout_seconds)
+
+    @functools.cached_property
+    def _invoker(self) -> Invoker:
+        return Invoker(self.name, self.step.timeout_seconds)
 
     def from_operator(self, value: Any) -> Any:
         return self.step.as_declared(value)

@@ -30,7 +30,7 @@ _USE_TIMEOUT = "@wakelog.step(timeout=...), or wakelog.race(call, wakelog.sleep(
 
 _STANDARD_LIBRARY = os.__file__.removesuffix("os.py")
 # Their frames stand in for the user's when a coroutine is handed straight to gather or parallel.
-_SPAWNERS = ("wakelog.engine.workflow.loop", "wakelog.engine.calls.concurrency")
+_SPAWNERS = ("wakelog.engine.workflow.loop", "wakelog.engine.calls.groups")
 _EXEMPT_CALLERS = ("logging", "importlib", "_frozen_importlib", "warnings")
 
 

@@ -29,10 +29,9 @@ _MAX_TEARDOWN_ROUNDS = 100
 class BranchTask(asyncio.Task[Any]):
     """A task with a branch of its own. Whoever waits for it takes over its mark."""
 
-    __slots__ = ("branch", "guarded", "home", "watchers")
+    __slots__ = ("branch", "home", "watchers")
 
     branch: Branch
-    guarded: bool
     home: "WorkflowLoop"
     watchers: dict[Any, Branch]
 
@@ -126,11 +125,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._dropped_generators: list[AsyncGenerator[Any, Any]] = []
         self._generator_hooks = self._generators.add, self._dropped_generators.append
 
-    def spawn(
-        self, coroutine: Coroutine[Any, Any, Any], branch: Branch, guarded: bool = True, **kw: Any
-    ) -> BranchTask:
+    def spawn(self, coroutine: Coroutine[Any, Any, Any], branch: Branch, **kw: Any) -> BranchTask:
         task = BranchTask(coroutine, self, branch, **kw)
-        task.guarded = guarded
         self._tasks[task] = None
         return task
 
@@ -178,7 +174,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self.branch, self.ended = task.branch, None
         if handle.after_end_of:
             task.branch.join_watched()
-        if hook and task.guarded:
+        if hook:
             try:
                 sys.setprofile(hook)
                 handle.context.run(handle.callback, *handle.args)

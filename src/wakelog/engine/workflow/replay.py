@@ -64,21 +64,27 @@ class Replay(WorkflowLoop):
         self.main = self.spawn(workflow.start(arguments), root)
         intent.family.logs[log.run_id], intent.family.visited[log.run_id] = log, self.visited
 
-    def submit(self, request: Request, ordinal: int | None = None) -> asyncio.Future[None]:
+    def submit(
+        self,
+        request: Request,
+        ordinal: int | None = None,
+        branch: Branch | None = None,
+        future: Any = None,
+    ) -> asyncio.Future[None]:
         # Without helper calls, since each costs a turn of the guard's hook.
-        request.branch = branch = self.branch or current_branch(self)
+        request.branch = branch = branch or self.branch or current_branch(self)
         if ordinal is None:
             ordinal = branch.next_ordinal
             branch.next_ordinal += 1
         request.ordinal = ordinal
-        request.future = asyncio.Future(loop=self)
+        request.future = future or asyncio.Future(loop=self)
         if not self.closing:
             self._asked.append(request)
         return request.future
 
     def withdraw(self, request: Request) -> None:
+        request.withdrawn = True
         if not self.closing:
-            request.withdrawn = True
             self.withdrawn.append(request)
 
     def caught_up(self) -> asyncio.Future[None]:
