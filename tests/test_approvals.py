@@ -374,7 +374,14 @@ def test_with_continue_a_change_is_only_recorded(watch, store):
     assert store.describe("r")["calls"][0]["changes"] == [{"old": "discounted", "new": "doubled"}]
 
 
-def test_a_wait_in_a_live_process_is_followed_by_a_look(watch, store, background):
+@pytest.mark.parametrize("in_another_branch", [False, True])
+def test_a_live_wait_is_followed_by_a_look(watch, store, background, in_another_branch):
+    if in_another_branch:
+        watch.edit('await wakelog.receive("go")', "await task")
+        watch.edit(
+            "    async with",
+            "    task = asyncio.create_task(wakelog.receive('go'))\n    async with",
+        )
     running = background(watch.run, until="done")
     eventually(lambda: store.runs("waiting"))
     Path("price").write_text("doubled")

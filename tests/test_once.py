@@ -1,7 +1,10 @@
 """Effects that happen once."""
 
+import asyncio
 import json
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -229,3 +232,52 @@ def test_the_payment_example_killed_at_every_commit_point_never_charges_twice(pr
             break
     in_doubt = set() if can_look_up else {("blocked", 0), ("blocked", 1)}
     assert status == 0 and endings == {("succeeded", 1)} | in_doubt
+
+
+def test_a_losing_childs_effect_holds_the_parent_back_too(mail):
+    race = "await wakelog.race(wakelog.child(part, {'to': 'a'}), wakelog.sleep(0.2))"
+    mail.edit("[(await send(to)).to for to in people]", f"({race})[0], (await send('b')).to")
+    mail.edit("timeout=0.5", "timeout=60")
+    assert "cancelled with call 1 (send) in doubt" in go_wrong(mail, "timeout").reason
+    assert (mail.resume().status, mail.ran()) == ("blocked", ["send a"])
+    mail.store.resolve("r", action="retry")
+    assert (mail.resume().result, mail.resume().executed, mail.ran()) == ((1, "b"), 0, ["send b"])
+
+
+def test_a_resume_in_the_same_process_waits_for_the_thread_before_it_reconciles(store, ran):
+    started = threading.Event()
+
+    def look_up():
+        if "done" not in ran:
+            raise wakelog.NotDone
+
+    @wakelog.step(once=True, reconcile=look_up)
+    def wire():
+        started.set()
+        time.sleep(0.5)
+        ran.append("done")
+
+    @wakelog.workflow
+    async def main():
+        await wire()
+
+    async def interrupt_then_resume():
+        task = asyncio.create_task(store.run_async(main, run_id="r"))
+        await asyncio.to_thread(started.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        return await store.resume_async("r")
+
+    assert (asyncio.run(interrupt_then_resume()).executed, ran) == (0, ["done"])
+    assert calls_of(store, "r")[0]["reconciled"]
+
+
+def test_neither_a_decision_to_fail_nor_removing_once_clears_the_doubt(mail):
+    go_wrong(mail, "error")
+    mail.store.resolve("r", action="fail")
+    assert mail.resume().reason == "OSError: reset"
+    assert "outcome unknown: OSError: reset" in mail.resume().reason
+    assert "in doubt" in mail.edit("once=True, ", "").resume().reason
+    assert mail.ran() == ["send a"]
+    mail.store.resolve("r", action="retry")
+    assert mail.resume().result == ["a"]

@@ -1,9 +1,11 @@
 """Secrets stay out of the store's bytes and off the screen, and replay stays exact."""
 
 import base64
+import json
 import os
 import stat
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import pytest
 
@@ -130,3 +132,14 @@ def test_record_inputs_false_keeps_only_the_digest(project, store):
     assert b"patient" not in everything_readable(project)
     assert project.resume().reused == 1
     assert project.edit("patient-record", "other").resume().executed == 1
+
+
+@pytest.mark.parametrize("spell", [repr, json.dumps, quote, quote_plus])
+def test_a_secret_is_masked_as_error_messages_spell_it(store, monkeypatch, spell):
+    monkeypatch.setenv("MADE_UP_TOKEN", value := 'made-up/ä "quoted"+\\=')
+
+    @wakelog.workflow
+    async def main():
+        raise OSError(spell(value))
+
+    assert "made-up" not in store.run(main).reason

@@ -56,7 +56,7 @@ class Execution:
         self.slots, self.thread_limit = Slots(), Limit(MAX_THREADS)
         self.wary = wary  # after a crash, starts are committed first, to show which call kills it
         self.polls: dict[Request, Callable[[], None]] = {}
-        self._waits = Waits()
+        self._waits = Waits(self.intent.family.count_wait)
         self._awaiting_commit: list[asyncio.Future[None]] = []
         self._live: dict[Request, None] = {}
         self._tasks: dict[Request, asyncio.Task[None]] = {}

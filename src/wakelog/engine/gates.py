@@ -10,8 +10,6 @@ if TYPE_CHECKING:
 class Gate:
     """It belongs to the run that set it, and also covers that run's children."""
 
-    waited = False  # a call behind it has waited since it last looked at the world
-
     async def obstacle(self) -> "Wait | Exception | None":
         """What an attempt must wait for, or fail with, instead of starting."""
         raise NotImplementedError

@@ -34,6 +34,10 @@ class Family:
     logs: dict[str, RunLog] = field(default_factory=dict)
     visited: dict[str, set[int]] = field(default_factory=dict)  # of the runs replayed so far
     once_calls: list[tuple[RunLog, int]] | None = None  # that may be unmatched
+    waits_ended: int = 0
+
+    def count_wait(self) -> None:
+        self.waits_ended += 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,6 +92,8 @@ def resolve(
         blocked = storage.journal.rows(parent=run_id, statuses=["blocked"])
         if len(blocked) == 1:
             return resolve(storage, blocked[0].id, None, action, result, note)
+        if found := in_doubt(storage, run_id):
+            return resolve(storage, found[0], found[1].start.call, action, result, note)
     value = capture(result, Classes(), "The decision") if action == "result" else None
 
     def decide(row: RunRow | None) -> list[Draft]:
@@ -122,8 +124,22 @@ def unsettled(log: RunLog) -> list[CallRecord]:
     if (difference := _difference(log)) and difference.call:
         return [history.calls[difference.call]]
     blocked = [record for record in history.current() if record.state == "blocked" or record.drift]
-    in_doubt = [r for r in history.current() if r.once and r.doubt and r.state != "failed"]
-    return blocked or in_doubt or [history.calls[call] for call in history.fatal]
+    doubted = list(filter(_is_in_doubt, history.current()))
+    return blocked or doubted or [history.calls[call] for call in history.fatal]
+
+
+def _is_in_doubt(record: CallRecord) -> bool:
+    return record.once and record.doubt and record.state != "failed"
+
+
+def in_doubt(storage: Storage, run_id: str) -> tuple[str, CallRecord] | None:
+    """The first `once` call of a run or its children whose outcome nobody knows."""
+    for record in RunLog.load(storage, run_id, missing_ok=True).history.current():
+        if _is_in_doubt(record):
+            return run_id, record
+        if record.start.child and (found := in_doubt(storage, record.start.child)):
+            return found
+    return None
 
 
 def _only_unsettled(log: RunLog) -> CallRecord:

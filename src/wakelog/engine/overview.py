@@ -199,14 +199,14 @@ def _next_command(log: RunLog, row: RunRow) -> list[str]:
             resolve = ["resolve", row.id, str(record.start.call)]
             if record.drift or record.is_held:
                 return [*resolve, "--keep"]
-            if record.once and record.doubt:
-                return [*resolve, "--result", "JSON"]
-            if is_live:
+            if is_live and not (record.once and record.doubt):
                 return [*resolve, "--retry"]
         for child in log.storage.journal.rows(parent=row.id, statuses=["blocked"], limit=1):
             inner = _next_command(RunLog.load(log.storage, child.id), child)
             if inner[0] == "resolve" or "--at" in inner:
                 return inner
+        if found := operations.in_doubt(log.storage, row.id):
+            return ["resolve", found[0], str(found[1].start.call), "--result", "JSON"]
         reached = history.budget and history.budget.reached_by(history.spent, new_call=True)
         if reached and not is_live:
             limits = {k: v for k, v in vars(history.budget).items() if v is not None}

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -20,7 +20,8 @@ class Wait(NamedTuple):
 
 
 class Waits:
-    def __init__(self) -> None:
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
         self._waiting: dict[Request, Wait] = {}
         self._blocked: dict[Request, Wait] = {}
         # By needs_only_time. Entries of ended waits are dropped when they come to the top.
@@ -40,8 +41,7 @@ class Waits:
     def remove(self, request: Request) -> bool:
         if not (self._waiting.pop(request, None) or self._blocked.pop(request, None)):
             return False
-        for gate in request.branch.gates:
-            gate.waited = True
+        self._on_end()
         return True
 
     def ended_by(self, run_id: str, call: int) -> list[Request]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from wakelog.model.errors import Blocked, UsageError
 
@@ -74,11 +74,12 @@ def _as_in_json(text: str) -> bytes:
 
 
 def _forms(value: str) -> set[str]:
-    """The value as it is, as repr() and URLs spell it, and inside base64 at each alignment."""
+    """The value as it is, as repr(), JSON and URLs spell it, and in base64 at each alignment."""
     raw = value.encode(errors="surrogateescape")
     aligned = (raw[skip : skip + (len(raw) - skip) // 3 * 3] for skip in range(3))
     encoded = {base64.b64encode(piece).decode() for piece in aligned if len(piece) >= 6}
-    return {value, repr(value)[1:-1], quote(raw, safe=""), *encoded}
+    quoted = quote(raw), quote(raw, safe=""), quote_plus(raw)
+    return {value, repr(value)[1:-1], json.dumps(value)[1:-1], *quoted, *encoded}
 
 
 @functools.lru_cache(maxsize=8)

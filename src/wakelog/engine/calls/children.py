@@ -41,6 +41,8 @@ def child_id(parent_id: str, workflow: str, arguments: str, occurrence: int) -> 
 class _Child(Request):
     kind = "child"
 
+    settles_before_cancel = True
+
     _id = ""
     _since: int | None = None
     _execution: Execution | None = None
@@ -118,10 +120,12 @@ class _Child(Request):
 
     async def _run(self, live: Execution) -> None:
         try:
-            if not (self.withdrawn or live.winding_down):
+            if not (self.withdrawn or self.unwanted or live.winding_down):
                 await self._begin(live)
-                while await self._execute(live):
+                while not self.unwanted and await self._execute(live):
                     pass
+            if self.unwanted and not (self.withdrawn or self.answered):
+                self._wind_up(live)
         except asyncio.CancelledError:
             pass
         except BaseException as error:
@@ -181,7 +185,7 @@ class _Child(Request):
             self._execution = None
             self._counted = execution.tally.spent if execution else self._counted
             self._report_spending(live)
-        if self.withdrawn:
+        if self.withdrawn or self.unwanted:
             return False
         if not end.at_parents_gate:
             self._conclude(live, end)
@@ -241,15 +245,44 @@ class _Child(Request):
             if is_due or row.status not in ("waiting", "blocked"):
                 self.wake(live)
 
+    def is_unsettled(self, replay: Replay) -> bool:
+        child = self._id or (self.record and self.record.start.child) or ""
+        return not self.answered and operations.in_doubt(replay.log.storage, child) is not None
+
+    def interrupt(self, live: Execution) -> None:
+        if self._execution:
+            self._cancel(live)
+        elif live.stop_waiting(self):
+            self.wake(live)
+
+    def _wind_up(self, live: Execution) -> None:
+        """The parent does not go on while a `once` step of its cancelled child is in doubt."""
+        assert self.number
+        self._cancel(live)
+        if found := operations.in_doubt(live.runtime.storage, self._id):
+            run_id, record = found
+            reason = (
+                f"Child run {run_id} was cancelled with {record} in doubt. Find out whether it "
+                "happened, then resolve it with --result, or with --retry if it did not."
+            )
+            live.wait(self, Wait(reason, blocked=True))
+            live.polls[self] = lambda: None if self.is_unsettled(live.replay) else self.wake(live)
+        else:
+            self.answered, event = True, ev.CallCancelled(call=self.number)
+            live.ledger.add(event, then=lambda: live.replay.offer(self, event.seq))
+
     def abandon(self, live: Execution) -> None:
         super().abandon(live)
         if self.number and not self.answered:
-            by = f"its parent, run {live.log.run_id}"
-            if self._execution:
-                self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))
-                self._execution.cancel(f"cancelled by {by}")
-            else:
-                operations.cancel_tree(live.runtime.storage, self._id, by, through_parent=True)
+            self._cancel(live)
+
+    def _cancel(self, live: Execution) -> None:
+        by = f"its parent, run {live.log.run_id}"
+        if self._execution:
+            self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))
+            self._execution.cancel(f"cancelled by {by}")
+        else:
+            operations.cancel_tree(live.runtime.storage, self._id, by, through_parent=True)
 
 
 def _minus(total: Spent, part: Spent) -> Spent:

@@ -9,16 +9,20 @@ from typing import Any
 from wakelog.engine import threads
 from wakelog.model.errors import Refusal, StepTimeout
 
+_POLL_SECONDS = 0.01
+
+_in_a_thread: set[object] = set()  # the keys of the calls whose threads are still running
+
 
 class Invoker:
-    def __init__(self, name: str, timeout_seconds: float | None) -> None:
-        self._name, self._seconds = name, timeout_seconds
-        self._thread: asyncio.Future[threads.Ended] | None = None
+    def __init__(self, name: str, timeout_seconds: float | None, key: object = None) -> None:
+        """With a `key`, it also waits for threads that an earlier execution left running."""
+        self._name, self._seconds, self._key = name, timeout_seconds, key or object()
 
     async def wait_for_thread(self) -> None:
-        """A thread outlives an attempt that timed out or was cancelled."""
-        if self._thread and not self._thread.done():
-            await asyncio.shield(self._thread)
+        """A thread outlives an attempt that timed out, was cancelled or was interrupted."""
+        while self._key in _in_a_thread:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def call(self, function: partial[Any]) -> Any:
         if self._seconds is None:
@@ -38,7 +42,14 @@ class Invoker:
     async def _invoke(self, function: partial[Any]) -> Any:
         if inspect.iscoroutinefunction(function.func):
             return await function()
-        self._thread = threads.start(asyncio.get_running_loop(), function)
-        result = threads.unwrap(await asyncio.shield(self._thread))
+
+        def tracked() -> Any:
+            try:
+                return function()
+            finally:
+                _in_a_thread.discard(self._key)
+
+        _in_a_thread.add(self._key)
+        result = threads.unwrap(await threads.start(asyncio.get_running_loop(), tracked))
         # A plain wrapper around an async function returns its coroutine.
         return await result if inspect.iscoroutine(result) else result

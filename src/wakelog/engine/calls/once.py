@@ -92,11 +92,14 @@ class OnceRequest(StepRequest):
         return True
 
     async def _settle(self, live: Execution, record: CallRecord) -> None:
-        if record.state != "blocked":
+        if (
+            not record.last_failure
+            or record.last_failure.attempt != self.attempt
+            or record.last_failure.not_done
+        ):
             error = StepError("its outcome was never recorded")
             event = self._failure(error, "interrupted", "block")
             return self._record(live, event, error, capture_failure(error, live.replay.classes))
-        assert record.last_failure
         if self.step.reconcile and self._reconciled_attempt != self.attempt:
             self._reconciled_attempt = self.attempt
             live.recorder.check_lease()
@@ -104,14 +107,11 @@ class OnceRequest(StepRequest):
             if self.withdrawn or live.over:
                 return None
             if found is None:
-                self._succeed(live, reconciled=True)
-                for gate in self.branch.gates:
-                    await gate.after_attempt()
-                return None
+                return self._succeed(live, reconciled=True)
             if isinstance(found, NotDone):
                 return self._not_done(live, record.last_failure)
             self._reconcile_error = f" Its reconcile could not tell ({summarize(found)})."
-        if record.state != "blocked":  # someone decided meanwhile
+        if record.outcome or not record.doubt:  # someone decided meanwhile
             return live.act_on_decision(self)
         reason = (
             f"{self} is in doubt, its outcome unknown: {record.last_failure.error}."

@@ -42,6 +42,7 @@ class StepRequest(Request):
     _failures = 0
     _feedback: str | None = None
     _counted = False
+    _run_seed = ""
     _result: Captured | None = None
 
     def __init__(self, step: "Step", arguments: Captured, code: str) -> None:
@@ -52,13 +53,17 @@ class StepRequest(Request):
 
     @functools.cached_property
     def _invoker(self) -> Invoker:
-        return Invoker(self.name, self.step.timeout_seconds)
+        key = (self._run_seed, self.number) if self.step.once else None
+        return Invoker(self.name, self.step.timeout_seconds, key)
 
     def from_operator(self, value: Any) -> Any:
         return self.step.as_declared(value)
 
     def launch(self, live: Execution) -> None:
-        record = self.record
+        record, self._run_seed = self.record, live.history.created.seed
+        if record and record.may_have_acted and not self.step.once:
+            reason = f"{self} was begun as a once step, and is in doubt. Resolve it."
+            return live.wait(self, Wait(reason, blocked=True))
         if record:
             self.attempt, self._failures = record.attempts, record.failures
         if record and (failure := record.last_failure):

@@ -24,7 +24,9 @@ class _Watch(Gate):
         self._record = replay.history.calls[probe.number or 0]
         self._invoker = Invoker(probe.name, probe.step.timeout_seconds)
         self._lock = asyncio.Lock()
-        self.waited = probe.reused
+        self._family = replay.intent.family
+        # Any branch's wait counts, since the block may have been waiting for that branch.
+        self._waits_at_last_look = None if probe.reused else self._family.waits_ended
 
     async def _look(self) -> Captured:
         probe, classes = self._probe, self._replay.classes
@@ -46,7 +48,8 @@ class _Watch(Gate):
         live: Execution = self._replay.live
         record, ends_with = self._record, (live.log.run_id, self._record.start.call)
         async with self._lock:
-            if not (self.waited or record.drift):
+            waits_ended = self._family.waits_ended
+            if waits_ended == self._waits_at_last_look and not record.drift:
                 return None
             try:
                 new, old = await self._look(), self._expected()
@@ -56,7 +59,7 @@ class _Watch(Gate):
                     f"The probe of {record} failed ({summarize(error)}). Fix that, then resume."
                 )
                 return Wait(reason, blocked=True, needs_resume=True)
-            self.waited = False
+            self._waits_at_last_look = waits_ended
             if not is_same:
                 both = Captured({"old": old, "new": new.tree})
                 if not record.drift or live.log.payloads.read(record.drift.payload) != both.tree:
@@ -92,7 +95,7 @@ class _Watch(Gate):
             try:
                 new = await self._look()
             except Exception:
-                self.waited = True  # so the next attempt looks again, and blocks if it must
+                self._waits_at_last_look = None  # so the next attempt looks again
                 return
             live.ledger.add(ev.ProbeTaken(call=self._record.start.call), new)
             await live.committed()

@@ -232,7 +232,8 @@ async def ask(request: Request, ordinal: int | None = None) -> Any:
     try:
         await replay.submit(request, ordinal)
     except asyncio.CancelledError:
-        if request.settles_before_cancel and request.number and request.future.cancelled():
+        is_begun = request.number and request.future.cancelled() and not replay.closing
+        if request.settles_before_cancel and is_begun and request.is_unsettled(replay):
             await _settled(request, replay)
         else:
             replay.withdraw(request)

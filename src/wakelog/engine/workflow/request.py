@@ -60,6 +60,10 @@ class Request:
         """The result that a person gave the call, as the workflow expects it."""
         return value
 
+    def is_unsettled(self, replay: "Replay") -> bool:
+        """With `settles_before_cancel`: whether this cancellation has anything to wait for."""
+        return True
+
     def interrupt(self, live: "Execution") -> None:
         """It has become `unwanted`."""
 
