@@ -169,9 +169,13 @@ def test_a_child_that_loses_a_race_is_cancelled(store):
     async def slow():
         await wakelog.sleep(30)
 
+    @wakelog.step
+    def once_it_waits():
+        eventually(lambda: store.runs("waiting"))
+
     @wakelog.workflow
     async def main():
-        return await wakelog.race(wakelog.child(slow), wakelog.sleep(0.2))
+        return await wakelog.race(wakelog.child(slow), once_it_waits())
 
     assert store.run(main, run_id="r").result == (1, None)
     assert [child.status for child in children(store)] == ["cancelled"]

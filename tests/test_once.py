@@ -35,17 +35,22 @@ SEND = """
     def draft():
         return 1
 
-    @wakelog.step(once=True, retries=1, backoff=0, timeout=0.5, check=refuse)
+    @wakelog.step(once=True, retries=1, backoff=0, check=refuse)
     async def send(to) -> Receipt:
         note(f"send {to}")
         first = wakelog.current().attempt == 1
         die_if("crash")
-        await asyncio.sleep(60 if flag("timeout") and first else 0)
+        await asyncio.sleep(60 if flag("hang") and first else 0)
         if flag("error") and first:
             raise OSError("reset")
         if flag("not done") and first:
             raise wakelog.NotDone
         return Receipt(to)
+
+    @wakelog.step
+    async def once_sending():
+        while not flag("ran.txt"):
+            await asyncio.sleep(0.01)
 
     @wakelog.workflow
     async def part(to, salt=0):
@@ -64,12 +69,15 @@ def mail(project):
 
 
 def go_wrong(mail, how):
-    mail.set(how)
+    mail.set("hang" if how == "timeout" else how)
+    if how == "timeout":
+        mail.edit("backoff=0", "backoff=0, timeout=0.5")
     if how == "crash":
         mail.run_until_killed()
         mail.clear(how)
     run = mail.run()
-    (mail.folder / how).unlink(missing_ok=True)
+    for name in (how, "hang"):
+        (mail.folder / name).unlink(missing_ok=True)
     return run
 
 
@@ -181,9 +189,9 @@ def test_a_fork_inherits_the_effects_after_it(mail, in_child):
 def test_a_losing_effect_is_in_doubt_and_the_run_does_not_go_past_it(mail):
     mail.edit(
         "[(await send(to)).to for to in people]",
-        "await wakelog.race(send('a'), wakelog.sleep(0.1))",
+        "await wakelog.race(send('a'), once_sending())",
     )
-    assert "in doubt" in go_wrong(mail, "timeout").reason
+    assert "in doubt" in go_wrong(mail, "hang").reason
     assert mail.resume().status == "blocked" and calls_of(mail.store, "r")[-1]["in_doubt"]
     mail.store.resolve("r", action="retry")
     assert (mail.resume().result, mail.resume().result, mail.ran()) == (
@@ -235,10 +243,9 @@ def test_the_payment_example_killed_at_every_commit_point_never_charges_twice(pr
 
 
 def test_a_losing_childs_effect_holds_the_parent_back_too(mail):
-    race = "await wakelog.race(wakelog.child(part, {'to': 'a'}), wakelog.sleep(0.2))"
+    race = "await wakelog.race(wakelog.child(part, {'to': 'a'}), once_sending())"
     mail.edit("[(await send(to)).to for to in people]", f"({race})[0], (await send('b')).to")
-    mail.edit("timeout=0.5", "timeout=60")
-    assert "cancelled with call 1 (send) in doubt" in go_wrong(mail, "timeout").reason
+    assert "cancelled with call 1 (send) in doubt" in go_wrong(mail, "hang").reason
     assert (mail.resume().status, mail.ran()) == ("blocked", ["send a"])
     mail.store.resolve("r", action="retry")
     assert (mail.resume().result, mail.resume().executed, mail.ran()) == ((1, "b"), 0, ["send b"])

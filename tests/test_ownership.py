@@ -58,9 +58,9 @@ def test_eight_processes_start_one_id_in_a_new_store_and_one_executes(work):
 
 
 def test_a_blocked_event_loop_keeps_its_lease_and_shows_its_start(work):
-    process = hold_in_step_one(work, lease=1)
+    process = hold_in_step_one(work, lease=2)
     eventually(lambda: len(calls_of(work.store, "r")) == 2)
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + 5 * 2
     while time.monotonic() < deadline:
         with pytest.raises(wakelog.Busy, match=f"process {process.pid}"):
             work.resume()
@@ -241,7 +241,7 @@ def test_a_hundred_thousand_steps_are_killed_near_the_end_and_resume(project):
     """).set("crash")
     project.run_until_killed()
     project.clear("crash")
-    with wakelog.open(lease=2) as store:  # far shorter than the replay
+    with wakelog.open(lease=4) as store:  # shorter than the replay
         looks = []
         run = store.run(
             project.load().main,

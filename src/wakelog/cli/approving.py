@@ -33,8 +33,14 @@ def approvals(
 
     Example: wakelog approvals
     """
-    with open_existing(store, run) as opened:
-        pending = opened.approvals.pending(run and full_id(opened, run))
+    try:
+        with open_existing(store, run) as opened:
+            pending = opened.approvals.pending(run and full_id(opened, run))
+    except wakelog.NotFound as error:
+        if run:
+            raise
+        output.note(str(error))
+        pending = []
     if json:
         return output.print_json(list(map(_as_json, pending)))
     for request in pending:
