@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import wakelog
-from rig import calls_of
+from rig import calls_of, types_of
 
 JOINS = {
     "await": "t = asyncio.create_task(edited()); await own(); await t",
@@ -225,6 +225,7 @@ def test_a_call_cancelled_by_a_task_group_is_not_run_by_the_replay(store, ran):
     assert store.run(main, run_id="r").result == store.resume("r").result == "handled"
     assert ran == ["endless"]
     assert calls_of(store, "r")[0]["state"] == "cancelled"
+    assert types_of(store, "r").count("call.cancelled") == 1
 
 
 RACE = """

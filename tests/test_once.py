@@ -288,3 +288,12 @@ def test_neither_a_decision_to_fail_nor_removing_once_clears_the_doubt(mail):
     assert mail.ran() == ["send a"]
     mail.store.resolve("r", action="retry")
     assert mail.resume().result == ["a"]
+
+
+@pytest.mark.parametrize(("trouble", "status"), [("none", "succeeded"), ("error", "blocked")])
+def test_a_workflow_that_returns_during_an_effect_waits_for_its_outcome(mail, trouble, status):
+    mail.edit("else 0)", "else 0.2)").set(trouble)
+    body = "[asyncio.create_task(send('a')), await once_sending()][1]"
+    mail.edit("[(await send(to)).to for to in people]", body)
+    assert (mail.run().status, mail.resume().status, mail.ran()) == (status, status, ["send a"])
+    assert calls_of(mail.store, "r")[-1]["in_doubt"] == (status == "blocked")

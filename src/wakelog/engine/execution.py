@@ -277,6 +277,8 @@ class Execution:
             if replay.difference and not known_difference and not self.intent.parent:
                 self.tally.activity.messages.append(f"Redoing work: {replay.difference.why}.")
         if replay.finished or replay.obstacle:
+            if replay.finished:  # so that an effect which replay left unsettled is still seen
+                self._live |= dict.fromkeys(replay.unanswered)
             self._ending = ending.of_workflow(replay)
             return
         if replay.unanswered:
@@ -317,13 +319,25 @@ class Execution:
     def _take_stock(self) -> None:
         if self._ending:
             # Attempts under way are paid for, so a run that fails or blocks lets them finish.
-            if self._ending.event.status == "succeeded" or not self._tasks:
+            if self._ending.event.status == "succeeded":
+                self._succeed_unless_in_doubt(self._ending)
+            elif not self._tasks:
                 self._end(self._ending)
             return
         if self._waits:
             self._set_timer()
         if not (self.ledger.urgent or self._tasks or self.replay.outside):
             self._stand_still()
+
+    def _succeed_unless_in_doubt(self, end: Ending) -> None:
+        """Tasks that the workflow left behind are dropped, but never in the middle of an effect."""
+        effects = [r for r in self._live if r.kind == "step" and r.settles_before_cancel]
+        if effects and (self.ledger.urgent or any(request in self._tasks for request in effects)):
+            return
+        records = (self.history.calls.get(request.number or 0) for request in effects)
+        if doubted := next((record for record in records if record and record.doubt), None):
+            end = ending.stopped("blocked", f"The workflow returned with {doubted} in doubt.")
+        self._end(end)
 
     def _set_timer(self) -> None:
         delay: float = _POLL_SECONDS if self.polls else _CLOCK_CHECK_SECONDS

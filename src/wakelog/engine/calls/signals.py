@@ -60,7 +60,8 @@ class _Receive(Request):
         live.finished(self)
 
     def abandon(self, live: Execution) -> None:
-        if self.number and self.error is None:  # even if answered: the signal goes back
+        # Even if it was answered: the signal goes back.
+        if self.number and self.error is None and not self.is_recorded_as_cancelled(live):
             live.ledger.add_now(ev.CallCancelled(call=self.number))
 
 

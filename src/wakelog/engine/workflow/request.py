@@ -76,5 +76,10 @@ class Request:
         raise NotImplementedError
 
     def abandon(self, live: "Execution") -> None:
-        if self.number and not self.answered:
+        if self.number and not self.answered and not self.is_recorded_as_cancelled(live):
             live.ledger.add(ev.CallCancelled(call=self.number))
+
+    def is_recorded_as_cancelled(self, live: "Execution") -> bool:
+        """Then the replay is only repeating a cancellation."""
+        record = live.history.calls.get(self.number or 0)
+        return record is not None and record.state == "cancelled"
