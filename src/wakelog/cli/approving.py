@@ -11,6 +11,7 @@ import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app, full_id, open_existing
 from wakelog.cli.deciding import confirm
+from wakelog.model import clock
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -51,7 +52,7 @@ def approvals(
 
 def _as_json(request: wakelog.ApprovalRequest) -> dict[str, Any]:
     keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
-    times = {key: output.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
+    times = {key: clock.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
     return {key: getattr(request, key) for key in keys} | times | {"payload": request.shown}
 
 

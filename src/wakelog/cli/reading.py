@@ -9,6 +9,7 @@ from cyclopts import Parameter
 import wakelog
 from wakelog.cli import output, report
 from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
+from wakelog.model import clock
 from wakelog.model.events import Status
 from wakelog.model.values import preview
 
@@ -48,7 +49,7 @@ def list_runs(
 
 def _summary(run: wakelog.Run) -> dict[str, Any]:
     keys = ("id", "status", "reason", "workflow", "goal", "parent")
-    times = {key: output.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
+    times = {key: clock.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
     return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
 
 

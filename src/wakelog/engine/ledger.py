@@ -34,8 +34,8 @@ class Ledger:
             self._after_commit[id(event)] = then
             self.urgent = True
 
-    def add_now(self, event: ev.Event) -> None:
-        self.add(event, then=lambda: None)
+    def add_now(self, event: ev.Event, value: Captured | None = None) -> None:
+        self.add(event, value, then=lambda: None)
 
     def applied(self, event: ev.Event) -> None:
         if then := self._after_commit.pop(id(event), None):

@@ -96,7 +96,7 @@ def open_run(
         return drafts
 
     try:
-        if log.payloads.needs_key or vault.wants_encryption(b"")[0]:
+        if log.payloads.needs_key or vault.encrypts_everything():
             vault.key()  # now, rather than with a paid result in hand
         log.amend(decide, runtime.lease_seconds)
         if not any(isinstance(draft.event, ev.RunStarted) for draft in drafts):

@@ -1,7 +1,6 @@
 """A run's whole story as plain JSON: what `show` draws."""
 
 from collections import defaultdict
-from datetime import datetime
 from typing import Any
 
 from wakelog.engine import operations
@@ -38,8 +37,8 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
         "arguments": _shown(log, history.arguments) or {},
         "parent": row.parent,
         "forked_from": history.created.forked_from,
-        "created_at": _time(row.created_at),
-        "updated_at": _time(row.updated_at),
+        "created_at": clock.iso(row.created_at),
+        "updated_at": clock.iso(row.updated_at),
         "spent": history.spent._asdict(),
         "budget": history.budget and vars(history.budget),
         "difference": stop.difference.why if stop and stop.difference else None,
@@ -88,10 +87,6 @@ def _read(log: RunLog, digest: str | None, size: int | None = None) -> Any:
         return None
 
 
-def _time(moment: datetime | None) -> str | None:
-    return moment.isoformat().replace("+00:00", "Z") if moment else None
-
-
 def _call(
     log: RunLog, record: CallRecord, events: list[ev.CallEvent], is_live: bool, unused: bool
 ) -> dict[str, Any]:
@@ -127,10 +122,15 @@ def _call(
         ],
         "changes": [_shown(log, e.payload) for e in events if isinstance(e, ev.ProbeDiffered)],
         "child": start.child,
-        "until": _time(start.until),
+        "until": clock.iso(start.until),
         "attempts": attempts,
         "decisions": [
-            {"action": event.action, "by": event.by, "note": event.note, "time": _time(event.time)}
+            {
+                "action": event.action,
+                "by": event.by,
+                "note": event.note,
+                "time": clock.iso(event.time),
+            }
             for event in events
             if isinstance(event, ev.CallResolved)
         ],
@@ -140,7 +140,7 @@ def _call(
 def _approval(log: RunLog, approval: ApprovalRecord) -> dict[str, Any]:
     def person(event: ev.ApprovalAnswered | ev.ApprovalRevoked) -> dict[str, Any]:
         who = {"by": event.by, "identified": event.identified}
-        return who | {"note": event.note, "time": _time(event.time)}
+        return who | {"note": event.note, "time": clock.iso(event.time)}
 
     asked, answer = approval.request, approval.answer
     return {
@@ -152,7 +152,7 @@ def _approval(log: RunLog, approval: ApprovalRecord) -> dict[str, Any]:
         "state": approval.state(clock.now()),
         "payload": _shown(log, asked.payload),
         "answer": answer
-        and person(answer) | {"granted": answer.granted, "until": _time(answer.until)},
+        and person(answer) | {"granted": answer.granted, "until": clock.iso(answer.until)},
         "revocation": approval.revocation and person(approval.revocation),
     }
 
@@ -163,7 +163,7 @@ def _attempts(events: list[ev.CallEvent]) -> list[dict[str, Any]]:
     for event in events:
         if isinstance(event, ev.CallStarted | ev.AttemptStarted):
             number, began = getattr(event, "attempt", 1), event.time
-            attempts[number] = {"attempt": number, "started_at": _time(began), "seconds": None}
+            attempts[number] = {"attempt": number, "started_at": clock.iso(began), "seconds": None}
             attempts[number] |= {"outcome": None, "error": None, "usd": 0.0, "tokens": 0}
             attempts[number]["grants"] = list(event.grants)
         elif isinstance(event, ev.AttemptFailed) and event.how == "withheld":

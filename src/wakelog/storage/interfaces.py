@@ -93,6 +93,9 @@ class Blobs(Protocol):
 class Vault(Protocol):
     """What decides which payloads are encrypted, and with what."""
 
+    def encrypts_everything(self) -> bool:
+        """Whether the `encrypt` policy is on."""
+
     def wants_encryption(self, json_text: bytes) -> tuple[bool, list[str]]:
         """Whether to encrypt a value, and the secrets that it holds."""
 

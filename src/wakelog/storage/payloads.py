@@ -64,7 +64,7 @@ class Payloads:
         vault, inline = self._storage.vault, source._inline[digest]
         if is_encrypted(inline):
             return Packed(digest, inline, new, vault.key())
-        return _packed(text, new, vault.key() if vault.wants_encryption(b"")[0] else None, [])
+        return _packed(text, new, vault.key() if vault.encrypts_everything() else None, [])
 
     def prepare(self, packed: Packed) -> list[Part]:
         """The rows for a payload's parts. Blobs are written now, before any event names them."""

@@ -18,6 +18,9 @@ from wakelog.storage.keys import Key, load_key
 class _Plain:
     """The chain's own payloads list run ids and hashes, which an auditor must be able to read."""
 
+    def encrypts_everything(self) -> bool:
+        return False
+
     def wants_encryption(self, json_text: bytes) -> tuple[bool, list[str]]:
         return False, []
 
@@ -71,9 +74,12 @@ class Settings(Appender):
         with self._lock:
             self.amend(drafts)
 
+    def encrypts_everything(self) -> bool:
+        return bool(self.policy.get("encrypt"))
+
     def wants_encryption(self, json_text: bytes) -> tuple[bool, list[str]]:
         found = secrets.found_in(json_text)
-        return bool(found or self.policy.get("encrypt")), found
+        return bool(found) or self.encrypts_everything(), found
 
     def key(self) -> Key:
         expected = self.recorded_key.key if self.recorded_key else None

@@ -52,7 +52,7 @@ class _ApprovalRequest(Request):
         )
         if self._timeout is not None:
             asked.until = asked.time + timedelta(seconds=self._timeout)
-        live.ledger.add(asked, Captured(self.arguments.tree["payload"]), then=lambda: None)
+        live.ledger.add_now(asked, Captured(self.arguments.tree["payload"]))
         return asked
 
     def wait_for(self, asked: ev.ApprovalRequested, live: Execution) -> Wait:

@@ -27,7 +27,7 @@ from wakelog.model import events as ev
 from wakelog.model.budget import Spent
 from wakelog.model.errors import Busy, StepError, UnreadableValue, UsageError, summarize
 from wakelog.model.history import CallRecord
-from wakelog.model.values import Captured, capture, capture_fields, rebuild
+from wakelog.model.values import Captured, capture, rebuild, same_value
 
 T = TypeVar("T")
 
@@ -298,10 +298,10 @@ def _gives_the_same(inner: Replay, record: CallRecord, replay: Replay) -> bool:
         return record.state == "failed" and summarize(error) == recorded["error"]["summary"]
     try:
         old, new = rebuild(recorded, replay.classes, ""), inner.main.result()
-        digests = {capture_fields({"v": v}, replay.classes, "").digest() for v in (old, new)}
+        is_same = same_value(old, new, replay.classes)
     except (UsageError, UnreadableValue):
         return False
-    return record.state == "succeeded" and len(digests) == 1
+    return record.state == "succeeded" and is_same
 
 
 @unguarded

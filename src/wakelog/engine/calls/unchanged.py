@@ -15,7 +15,7 @@ from wakelog.engine.waits import Wait
 from wakelog.engine.workflow.replay import Replay, ask, current_replay
 from wakelog.model import events as ev
 from wakelog.model.errors import UsageError, summarize
-from wakelog.model.values import Captured, capture, capture_fields, preview, rebuild
+from wakelog.model.values import Captured, capture, preview, rebuild, same_value
 
 
 class _Watch(Gate):
@@ -37,8 +37,8 @@ class _Watch(Gate):
 
     def _is_same(self, old: Any, new: Any) -> bool:
         classes = self._replay.classes
-        values = (rebuild(tree, classes, self._probe) for tree in (old, new))
-        return len({capture_fields({"v": value}, classes, "").digest() for value in values}) == 1
+        before, after = (rebuild(tree, classes, self._probe) for tree in (old, new))
+        return same_value(before, after, classes)
 
     def _expected(self) -> Any:
         assert self._record.outcome
@@ -74,7 +74,7 @@ class _Watch(Gate):
             if not record.drift:  # accepted meanwhile
                 return None
         # A reason is never encrypted, so under that policy the values are left to `show`.
-        is_private = live.runtime.storage.vault.wants_encryption(b"")[0]
+        is_private = live.runtime.storage.vault.encrypts_everything()
         change = (
             ""
             if is_private

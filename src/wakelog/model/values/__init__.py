@@ -8,7 +8,7 @@ no pickle, and decoding neither imports a module nor calls a constructor that wa
 from wakelog.model.values.classes import Classes, module_name, register
 from wakelog.model.values.decoding import rebuild
 from wakelog.model.values.display import plain, preview
-from wakelog.model.values.encoding import MAX_BYTES, Captured, capture, capture_fields
+from wakelog.model.values.encoding import MAX_BYTES, Captured, capture, capture_fields, same_value
 
 __all__ = [
     "MAX_BYTES",
@@ -21,4 +21,5 @@ __all__ = [
     "preview",
     "rebuild",
     "register",
+    "same_value",
 ]

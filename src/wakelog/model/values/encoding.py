@@ -56,6 +56,12 @@ def capture_fields(values: Mapping[str, Any], classes: Classes, owner: object) -
         raise _refusal(trouble, owner, "") from None
 
 
+def same_value(one: Any, other: Any, classes: Classes) -> bool:
+    """Whether two storable values match, by the rule for arguments."""
+    first, second = (capture_fields({"v": value}, classes, "") for value in (one, other))
+    return first.digest() == second.digest()
+
+
 def _within_limit(captured: Captured) -> Captured:
     if len(captured.json) > MAX_BYTES:
         raise Trouble("it is larger than 1 GiB. Write it to a file and pass the path")
