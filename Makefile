@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test test-postgres services services-stop lint bench lock
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,15 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/python -m compileall -q src  # or every process that the tests start compiles it again
 	$(BIN)/pytest -n auto
+
+test-postgres: $(INSTALLED)
+	$(BIN)/pytest -n auto --store postgres
+
+services: $(INSTALLED)
+	$(BIN)/python tests/services.py install start
+
+services-stop: $(INSTALLED)
+	$(BIN)/python tests/services.py stop
 
 bench: $(INSTALLED)
 	$(BIN)/python bench/upkeep.py

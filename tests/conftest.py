@@ -2,29 +2,107 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psycopg
 import pytest
 
+import services
 import wakelog
 from rig import Project
 from stand_ins import ModelServer, StandIn
 from wakelog.model import clock
 
 
+def pytest_addoption(parser):
+    parser.addoption("--store", choices=["embedded", "postgres"], default="embedded")
+
+
+def pytest_generate_tests(metafunc):
+    is_both = metafunc.definition.get_closest_marker("both_stores")
+    if is_both and "location" in metafunc.fixturenames:
+        metafunc.parametrize("location", ["embedded", "postgres"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --store postgres, only the tests that have not had their turn on it already."""
+    if config.getoption("--store") == "postgres":
+        items[:] = [
+            item
+            for item in items
+            if "location" in item.fixturenames
+            and not {"embedded", "both_stores"} & {mark.name for mark in item.iter_markers()}
+        ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and "make services" in str(report.longrepr):
+        report.outcome = "failed" if os.environ.get("WAKELOG_TEST_NO_SKIPS") else "skipped"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WAKELOG_KEY_FILE", str(tmp_path_factory.mktemp("config") / "key"))
-    monkeypatch.delenv("WAKELOG_STORE", raising=False)
-    # No test may reach a hosted model, or send it traces.
-    for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+    # No test may reach a hosted model or service, or a store that is not its own.
+    hosted = ("OPENAI_", "ANTHROPIC_", "AWS_", "PG", "TEMPORAL_", "CLOUDFLARE_")
+    own = ("WAKELOG_STORE", "WAKELOG_BLOBS", "WAKELOG_TEMPORAL")
+    for name in [name for name in os.environ if name.startswith(hosted + own)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def service():
+    """Gives the address of a shared server, or skips the test."""
+    found = services.running()
+
+    def address(name):
+        if name not in found:
+            pytest.skip(f"{name} is not running: make services")
+        return found[name]["address"]
+
+    return address
+
+
 @pytest.fixture
-def store(tmp_path):
-    with wakelog.open(tmp_path / ".wakelog") as opened:
+def new_postgres(service, monkeypatch):
+    """Gives URLs of stores that do not exist yet."""
+    server, schemas = service("postgres"), []
+    monkeypatch.setenv("PGPASSWORD", services.PASSWORD)  # a store's `location` leaves it out
+
+    def make(through="postgres"):
+        schemas.append(f"test_{os.urandom(6).hex()}")
+        return f"{service(through)}?schema={schemas[-1]}"
+
+    yield make
+    with psycopg.connect(server, autocommit=True) as connection:
+        for schema in schemas:
+            connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+
+
+@pytest.fixture
+def bucket(service, monkeypatch):
+    """The URL of an unused place in object storage."""
+    for name, value in services.s3_environment(service("s3")).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{services.BUCKET}/{os.urandom(6).hex()}"
+
+
+@pytest.fixture
+def location(request, tmp_path, monkeypatch):
+    if getattr(request, "param", request.config.getoption("--store")) == "embedded":
+        return tmp_path / ".wakelog"
+    url = request.getfixturevalue("new_postgres")()
+    monkeypatch.setenv("WAKELOG_STORE", url)
+    return url
+
+
+@pytest.fixture
+def store(location):
+    with wakelog.open(location) as opened:
         yield opened
 
 

@@ -6,12 +6,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import wakelog
-from wakelog.agents.extras import needs_extra
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app
 from wakelog.cli.loading import load_work
 from wakelog.cli.progress import stdout_kept_clean
 from wakelog.cli.working import Files, Grace, Queues, Slots, make_worker
+from wakelog.model.extras import needs_extra
 
 
 @app.command(sort_key=2.3)
@@ -33,11 +33,8 @@ def serve(
 
     Example: wakelog serve examples/lint_sweeper.py --port 8420
     """
-    try:
-        with needs_extra("server"):
-            from wakelog.web import notices, serving
-    except ImportError as error:
-        raise wakelog.UsageError(str(error)) from None
+    with needs_extra("server"):
+        from wakelog.web import notices, serving
     with stdout_kept_clean(json):
         work = load_work(files)
     hook = notices.Hook(webhook, os.environ.get(notices.SECRET_VARIABLE)) if webhook else None

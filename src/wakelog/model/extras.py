@@ -3,13 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 
+from wakelog.model.errors import UsageError
+
+
+class MissingExtra(UsageError, ImportError):
+    pass
+
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImportError(
-            f"{error}. This needs wakelog's extra {extra}: pip install 'PATH/TO/wakelog[{extra}]'",
-            name=error.name,
+        raise MissingExtra(
+            f"{error}. This needs wakelog's extra {extra}: pip install 'PATH/TO/wakelog[{extra}]'"
         ) from None
