@@ -32,20 +32,30 @@ def die_if(name):
 
 def die_at_commit_point(survive):
     "There is a point just before and one just after every commit."
-    from wakelog.storage.sqlite import SqliteJournal
-    points, transact = iter(range(survive)), SqliteJournal._transact
+    points = iter(range(survive))
 
     def point():
         if next(points, None) is None:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def mortal(*args, **options):
-        point()
-        result = transact(*args, **options)
-        point()
-        return result
+    def make_mortal(owner, name):
+        commit = getattr(owner, name)
 
-    SqliteJournal._transact = mortal
+        def mortal(*args, **options):
+            point()
+            result = commit(*args, **options)
+            point()
+            return result
+
+        setattr(owner, name, mortal)
+
+    if os.environ.get("WAKELOG_STORE", "").startswith("postgresql"):
+        from wakelog.storage.postgres.journal import PostgresJournal, Server
+        make_mortal(PostgresJournal, "_commit_group")
+        make_mortal(Server, "transact")
+    else:
+        from wakelog.storage.sqlite.journal import SqliteJournal
+        make_mortal(SqliteJournal, "_transact")
 
 """
 
@@ -66,7 +76,18 @@ def calls_of(store, run_id):
     return store.describe(run_id)["calls"]
 
 
+def is_embedded(store):
+    return "://" not in store.location
+
+
 def sql(store, statement, *values):
+    """One value, one row, or a list of either."""
+    if not is_embedded(store):
+        rows = [
+            row[0] if len(row) == 1 else row
+            for row in store._storage.journal.read(statement, *values)
+        ]
+        return rows if rows[1:] else rows[0] if rows else None
     connection = apsw.Connection(f"{store.location}/wakelog.db")
     try:
         return connection.execute(statement, values).get
@@ -87,6 +108,8 @@ def tree(folder):
 
 
 def blob_names(store):
+    if not is_embedded(store):
+        return {name for (name,) in store._storage.journal.read("SELECT blob FROM chunks")}
     return {path.name for path in Path(store.location).glob("blobs/**/*") if path.is_file()}
 
 

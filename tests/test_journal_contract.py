@@ -1,4 +1,4 @@
-"""What the engine relies on from any Journal. Another back end only needs to supply `journal`."""
+"""What the engine relies on from any Journal."""
 
 import pytest
 
@@ -7,6 +7,8 @@ from wakelog.model.chain import Head, link
 from wakelog.model.errors import LeaseLost
 from wakelog.model.rows import row_changes
 from wakelog.storage.interfaces import Batch, Part
+
+pytestmark = pytest.mark.both_stores
 
 
 @pytest.fixture

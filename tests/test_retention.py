@@ -242,8 +242,8 @@ def test_a_prune_killed_at_any_commit_leaves_no_orphan_and_spares_what_is_shared
     eventually(lambda: len(store.prune(dry_run=True).runs) == 2)
     project.write("""
         import sys
-        from wakelog.storage import sqlite_cleanup
-        sqlite_cleanup._SECONDS = 0.002
+        from wakelog.storage.sql import cleanup
+        cleanup.SECONDS = 0.002
         die_at_commit_point(int(sys.argv[1]))
         wakelog.open("copy").prune()
     """)
@@ -376,7 +376,7 @@ def test_a_row_that_says_due_deletes_nothing_and_does_not_hold_up_the_rest(store
 
 
 def test_what_is_due_is_found_through_indexes(store):
-    from wakelog.storage.sqlite_cleanup import _HAS_WORK
+    from wakelog.storage.sql.cleanup import _HAS_WORK
 
     plan = [row[-1] for row in sql(store, f"EXPLAIN QUERY PLAN {_HAS_WORK}", 0)]
     assert [step for step in plan if step.startswith("SCAN")] == [

@@ -15,7 +15,7 @@ import pytest
 
 import wakelog
 from rig import sql
-from wakelog.storage import sqlite_database
+from wakelog.storage.sqlite import database as sqlite_database
 
 
 @wakelog.step

@@ -23,6 +23,7 @@ from wakelog.engine import driver, opening, operations, overview, run, threads
 from wakelog.engine.enqueuing import enqueue
 from wakelog.engine.execution import Runtime
 from wakelog.engine.fork import fork
+from wakelog.engine.herald import Herald
 from wakelog.engine.opening import Intent
 from wakelog.engine.plan import Plan, plan
 from wakelog.engine.record import ownership
@@ -40,13 +41,13 @@ from wakelog.model.budget import Budget
 from wakelog.model.durations import Duration, to_seconds
 from wakelog.model.errors import Tampered, UsageError, did_you_mean
 from wakelog.model.events import Action, OnEdit, Status
-from wakelog.model.names import check_name, check_run_id, read_count
+from wakelog.model.names import check_name, check_run_id, check_temporal_address, read_count
 from wakelog.model.queues import DEFAULT_QUEUE
 from wakelog.model.rows import STORE_CHAIN, RunRow
 from wakelog.model.values import Classes
 from wakelog.storage.appender import Appender, unknown_run
 from wakelog.storage.files import written_whole
-from wakelog.storage.location import open_storage
+from wakelog.storage.location import find, open_storage, place_of
 from wakelog.storage.settings import Settings
 from wakelog.upkeep import backups, expiry, restoring
 from wakelog.upkeep.backups import Backup
@@ -63,13 +64,16 @@ _CANCEL_WAIT_SECONDS = 10
 
 
 def open(
-    location: str | os.PathLike[str] | None = None, *, create: bool = True, lease: Duration = 20
+    location: str | os.PathLike[str] | None = None,
+    *,
+    create: bool = True,
+    lease: Duration = 20,
 ) -> "Store":
     """Open a store, setting it up on first use.
 
     Args:
-        location: A folder. Defaults to $WAKELOG_STORE, else the nearest `.wakelog/` at or above
-            the working directory.
+        location: A folder or a postgresql:// URL. Defaults to $WAKELOG_STORE, else the nearest
+            `.wakelog/` at or above the working directory.
         create: With False, raise `NotFound` instead of making a new store.
         lease: How long a frozen or unreachable owner keeps its runs. Shorter means quicker
             takeover, and more risk of losing a run during a long pause.
@@ -77,8 +81,12 @@ def open(
     lease_seconds = to_seconds(lease, "The lease")
     if lease_seconds < _MIN_LEASE_SECONDS:
         raise UsageError(f"The lease must be at least {_MIN_LEASE_SECONDS} s, not {lease!r}.")
+    temporal = os.environ.get("WAKELOG_TEMPORAL", "").strip()
+    address = temporal and check_temporal_address(temporal)
     storage, settings = open_storage(location, create=create)
-    return Store(Runtime(storage, lease_seconds, Keeper(settings)), settings)
+    if herald := Herald(settings, address) if address else None:
+        storage = storage._replace(on_due=herald.on_due)
+    return Store(Runtime(storage, lease_seconds, Keeper(storage)), settings, herald)
 
 
 def verify_bundle(bundle: FilePath, *, seal: FilePath | None = None) -> Verification:
@@ -91,7 +99,7 @@ def restore(backup: FilePath, to: FilePath, *, partial: bool = False) -> Restore
 
     With `partial`, a damaged or missing blob is left out instead of failing the restore.
     """
-    return restoring.restore(_path(backup), _path(to), partial)
+    return restoring.restore(place_of(backup), find(to), partial)
 
 
 def drill(backup: FilePath, *, record_in: "Store | None" = None) -> Drill:
@@ -99,7 +107,7 @@ def drill(backup: FilePath, *, record_in: "Store | None" = None) -> Drill:
 
     The outcome and the time it took are recorded in `record_in`, if the backup is of that store.
     """
-    return restoring.drill(_path(backup), record_in._settings if record_in else None)
+    return restoring.drill(place_of(backup), record_in._settings if record_in else None)
 
 
 def audit_files(*paths: FilePath) -> Audit:
@@ -138,7 +146,7 @@ def _check_limit(limit: int | None) -> None:
 class Store:
     """Runs and their journals. Get one from `wakelog.open`; it may be shared between threads."""
 
-    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings, herald: Herald | None) -> None:
         self.approvals = Approvals(runtime.storage, settings)
         self.people = People(settings)
         self.tokens = Tokens(settings)
@@ -146,7 +154,7 @@ class Store:
         self._pruner = Pruner(settings)
         self.tracking = Tracking(settings, self._pruner)
         self._settings = settings
-        self._runtime = runtime
+        self._runtime, self._herald = runtime, herald
         self._storage = runtime.storage
         self.location = runtime.storage.location
 
@@ -161,6 +169,8 @@ class Store:
 
     def close(self) -> None:
         self._runtime.keeper.close()
+        if self._herald:
+            self._herald.close()
         self._storage.journal.close()
 
     def run(
@@ -238,6 +248,8 @@ class Store:
         on_progress: OnProgress | None,
     ) -> Run:
         ended = await driver.execute(self._runtime, log, workflow, intent, on_progress)
+        if ended.parent and ended.queue and self._row(ended.id).owes_parent:
+            operations.wake_parent(self._storage, ended.id)
         expiry.count_from(self._storage, ended)
         serve = partial(self._serve_alarm, log.run_id)
         if intent.shares_loop:
@@ -443,7 +455,7 @@ class Store:
     def backup(self, dest: FilePath, *, keep: int | None = None) -> Backup:
         """Add a backup to the folder `dest`, and delete all but the newest `keep` there."""
         keep = self.policy.all()["backup.keep"] if keep is None else read_count(keep, "keep")
-        return backups.make(self._settings, _path(dest), keep)
+        return backups.make(self._settings, place_of(dest), keep)
 
     def cancel(self, run_id: str) -> Run:
         """Stop a run and its children. A live owner is given a few seconds to comply."""
@@ -504,8 +516,11 @@ class Store:
         """The read is on record before the first byte is given."""
         chunks = file.chunks()
         first = next(chunks, b"")  # a missing key or blob must not look like a cut-off download
-        self._settings.record(lambda: ev.EvidenceRead(run=file.run_id, file=file.seq, by=person))
+        self._record_read(person, file)
         return itertools.chain([first], chunks)
+
+    def _record_read(self, person: str, file: Attachment) -> None:
+        self._settings.record(lambda: ev.EvidenceRead(run=file.run_id, file=file.seq, by=person))
 
 
 def _resuming(

@@ -196,10 +196,14 @@ class WakelogSaver(base.BaseCheckpointSaver[int]):
                 self._add(target_id, lambda _: Writes(key, task, path, [(index, channel, value)]))  # noqa: B023
 
     def _atomically(self, work: Callable[[], None]) -> None:
+        def afresh() -> None:
+            self._cache.clear()  # in case this is a repeat, after an outage
+            work()
+
         with self._lock:
             self._store._settings.identity()
             try:
-                self._storage.journal.atomically(work)
+                self._storage.journal.atomically(afresh)
             except BaseException:
                 self._cache.clear()  # it has seen what was rolled back
                 raise

@@ -9,7 +9,7 @@ from wakelog.model import queues, retention
 from wakelog.model.durations import Duration, spoken, to_seconds
 from wakelog.model.errors import UsageError, did_you_mean
 from wakelog.model.events import PolicySet
-from wakelog.model.names import check_name, read_boolean, read_count
+from wakelog.model.names import check_bucket_url, check_name, read_boolean, read_count
 from wakelog.storage.settings import Settings
 
 _Reader = Callable[[Any, str], Any]
@@ -25,6 +25,10 @@ def _read_folder(value: object, key: str) -> str:
     return str(Path(value).expanduser().absolute())
 
 
+def _read_place(value: object, key: str) -> str:
+    return check_bucket_url(str(value)) if "://" in str(value) else _read_folder(value, key)
+
+
 def _read_interval(value: Duration, key: str) -> float:
     if (seconds := to_seconds(value, key)) < 1:
         raise UsageError(f"{key} is at least a second, not {value!r}.")
@@ -36,7 +40,7 @@ _KEYS: dict[str, tuple[Any, _Reader]] = {
     "approve.own": (True, read_boolean),
     **{f"retention.{n}": (it, retention.read_period) for n, it in retention.DEFAULTS.items()},
     "backup.keep": (7, read_count),
-    "backup.to": (None, _optional(_read_folder)),
+    "backup.to": (None, _optional(_read_place)),
     "backup.every": (None, _optional(_read_interval)),
     "drill.every": (None, _optional(_read_interval)),
     "seal.to": (None, _optional(_read_folder)),

@@ -23,7 +23,8 @@ app = App(
 )
 
 Location: TypeAlias = Annotated[
-    str | None, Parameter(help="The store's folder. Default: $WAKELOG_STORE, else .wakelog/.")
+    str | None,
+    Parameter(help="A folder or postgresql:// URL. Default: $WAKELOG_STORE, else .wakelog/."),
 ]
 Json: TypeAlias = Annotated[bool, Parameter(help="Print JSON.")]
 RunId: TypeAlias = Annotated[str, Parameter(help="The run's id, or a unique prefix of it.")]

@@ -19,7 +19,9 @@ BackupPath: TypeAlias = Annotated[
 
 @app.command(sort_key=50)
 def backup(
-    dest: Annotated[str, Parameter(help="The folder that holds this store's backups.")],
+    dest: Annotated[
+        str, Parameter(help="A folder, or s3://BUCKET/PREFIX, for this store's backups.")
+    ],
     /,
     *,
     keep: Annotated[int | None, Parameter(help="How many. Default: policy backup.keep.")] = None,
@@ -56,7 +58,7 @@ def restore(
     backup: BackupPath,
     /,
     *,
-    to: Annotated[str, Parameter(help="A new or empty folder.")],
+    to: Annotated[str, Parameter(help="A new or empty folder, or a postgresql:// URL.")],
     partial: Annotated[bool, Parameter(help="Leave out blobs that are damaged.")] = False,
     store: Annotated[str | None, Parameter(help="Not used: see --to.")] = None,
     json: Json = False,

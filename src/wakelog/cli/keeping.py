@@ -28,6 +28,7 @@ def evidence(
     /,
     *,
     to: Annotated[str | None, Parameter(help="Write the files under this folder.")] = None,
+    links: Annotated[bool, Parameter(help="Give presigned links, good for 5 minutes.")] = False,
     store: Location = None,
     json: Json = False,
 ) -> None:
@@ -38,9 +39,16 @@ def evidence(
     with open_existing(store, run) as opened:
         run_id = full_id(opened, run)
         files = opened.evidence(run_id, to=to)
+        urls = [{"link": file.link()} if links else {} for file in files]
     if json:
         names = [f.name for f in dataclasses.fields(files[0]) if f.repr] if files else []
-        return output.print_json([{name: getattr(file, name) for name in names} for file in files])
+        facts = ({name: getattr(file, name) for name in names} for file in files)
+        return output.print_json([it | url for it, url in zip(facts, urls, strict=True)])
+    if links:
+        for file, url in zip(files, urls, strict=True):
+            output.say(line((file.path, "bold")))
+            print(f"  {url['link'] or 'No link: it is not a plain file in object storage.'}")
+        return None if files else output.say("No evidence is kept.")
     kept = [file for file in files if file.state == "kept"]
     listed = files if to is None else [file for file in files if file.state != "kept"]
     ordered = sorted(listed, key=lambda file: (file.run_id != run_id, *_attempt_of(file)))

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from wakelog.model.names import printable as printable
+from wakelog.model.names import without_password
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -69,7 +70,7 @@ def note(message: str) -> None:
 
 
 def complain(message: str) -> None:
-    note(f"wakelog: {message}")
+    note(f"wakelog: {without_password(message)}")
 
 
 def print_json(value: Any) -> None:
@@ -77,7 +78,9 @@ def print_json(value: Any) -> None:
 
 
 def command(words: Iterable[str], location: str | None) -> str:
-    return shlex.join(["wakelog", *words, *(["--store", location] if location else [])])
+    return shlex.join(
+        ["wakelog", *words, *(["--store", without_password(location)] if location else [])]
+    )
 
 
 def local_time(moment: datetime | str) -> str:

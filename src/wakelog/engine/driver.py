@@ -15,6 +15,7 @@ from wakelog.engine.run import Progress, Run
 from wakelog.engine.tally import Tally
 from wakelog.engine.workflow.definition import Workflow
 from wakelog.engine.workflow.replay import Replay
+from wakelog.model import outages
 from wakelog.model.errors import KeyUnavailable, UsageError
 from wakelog.model.values import Classes
 from wakelog.storage.appender import unknown_run
@@ -31,8 +32,10 @@ async def execute(
     intent: Intent,
     on_progress: Callable[[Progress], None] | None,
 ) -> Run:
+    task = asyncio.current_task()
     try:
-        return await _execute(runtime, log, workflow, intent, on_progress)
+        with outages.wait_until(lambda _: bool(task and task.cancelling())):
+            return await _execute(runtime, log, workflow, intent, on_progress)
     except KeyUnavailable as error:
         # Not recorded if found before the start: the key may be missing for this process alone.
         row = runtime.storage.journal.row(log.run_id)

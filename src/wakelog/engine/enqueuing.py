@@ -36,11 +36,13 @@ def enqueue(
     priority: int = 0,
     budget: Budget | None = None,
     by: str | None = None,
-    reason_to_skip: Callable[[], str | None] = lambda: None,
+    parent: str | None = None,
+    since: int | None = None,
+    reason_to_skip: Callable[[], str | None] | None = None,
 ) -> None:
     """A run that exists is left as it is. `reason_to_skip` is asked under the store's lock."""
     check_place(queue, priority)
-    intent = opening.Intent(on_edit="keep", arguments=arguments, budget=budget)
+    intent = opening.Intent(on_edit="keep", arguments=arguments, budget=budget, parent=parent)
     starter = operations.operator() if by is None else check_name(by, "The starter's name")
     log = RunLog.load(storage, run_id, missing_ok=True)
 
@@ -50,11 +52,17 @@ def enqueue(
                 opening.new_arguments(log, workflow, intent)
             return []
         created = opening.creation(
-            log, workflow, intent, queue=queue, priority=priority, by=starter
+            log,
+            workflow,
+            intent,
+            queue=queue,
+            priority=priority,
+            by=None if parent else starter,
+            since=since,
         )
-        if reason := reason_to_skip():
+        if reason := reason_to_skip and reason_to_skip():
             log.apply([created.event])  # for the retention that it names
             return [created, Draft(log.completed(ev.RunStopped(status="cancelled", reason=reason)))]
         return [created]
 
-    log.amend(decide)
+    log.amend(decide, whole_store=reason_to_skip is not None)

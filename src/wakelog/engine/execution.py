@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from wakelog.engine import ending, threads
+from wakelog.engine import ending, operations, threads
 from wakelog.engine.archive.attachments import WorkflowEvidence
 from wakelog.engine.archive.finding import Source
 from wakelog.engine.ending import Ending
@@ -66,6 +66,7 @@ class Execution:
         self.slots, self.thread_limit = Slots(), Limit(MAX_THREADS)
         self.wary = wary  # after a crash, starts are committed first, to show which call kills it
         self.polls: dict[Request, Callable[[], None]] = {}
+        self.queued_children: dict[str, Request] = {}  # that are waited for, by id
         self._waits = Waits(self.intent.family.count_wait)
         self._evidence = WorkflowEvidence(recorder, evidence) if evidence else None
         self.span: RunSpan | None = None
@@ -134,7 +135,8 @@ class Execution:
 
     def finished(self, request: Request) -> None:
         self._tasks.pop(request, None)
-        self.slots.release(request)
+        if not request.keeps_slots:
+            self.slots.release(request)
         if self._evidence:
             self._evidence.is_outdated = True
         if request.answered:
@@ -164,6 +166,7 @@ class Execution:
         self.runtime.keeper.add(self.recorder)
         try:
             try:
+                operations.recall_children(self.log)
                 if self._evidence:
                     self._scheduled = True  # news must not start the workflow meanwhile
                     await self._evidence.begin(after_crash=self.wary)
@@ -215,7 +218,9 @@ class Execution:
         event.executed, event.reused = tally.executed, tally.reused
         event.usd, event.tokens, event.calls = tally.spent
         event.difference = self.replay.difference
-        return self.log.completed(event)
+        self.log.completed(event)
+        event.for_parent = event.for_parent and not self.parent
+        return event
 
     def _pump(self) -> None:
         self._scheduled = True  # what is queued from here on is seen before this returns
@@ -283,8 +288,15 @@ class Execution:
                     else:
                         request.record = self.history.calls[event.call]
                         request.launch(self)
+            case ev.RunWoken():
+                if (waiting := self.queued_children.get(event.child)) and self.stop_waiting(
+                    waiting
+                ):
+                    waiting.wake(self)
             case _:
                 self.mailroom.inbox_changed()
+                if isinstance(event, ev.CallsSuperseded):
+                    operations.recall_children(self.log)
 
     def _advance(self) -> None:
         replay = self.replay
@@ -406,7 +418,7 @@ class Execution:
 
 _NEWS = frozenset(
     {ev.CancelRequested, ev.SignalSent, ev.CallResolved, ev.ApprovalAnswered}
-    | {ev.CallsSuperseded, ev.CallCancelled}
+    | {ev.CallsSuperseded, ev.CallCancelled, ev.RunWoken}
 )
 
 

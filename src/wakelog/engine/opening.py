@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -19,6 +18,7 @@ from wakelog.engine.workflow.definition import Workflow
 from wakelog.engine.workflow.replay import Replay
 from wakelog.model import events as ev
 from wakelog.model.budget import Budget
+from wakelog.model.clock import Stopwatch
 from wakelog.model.errors import Busy, Conflict, UsageError
 from wakelog.model.history import CallRecord
 from wakelog.model.rows import RunRow
@@ -62,6 +62,10 @@ class Intent:
     since: int | None = None
     revive: bool = False  # continue even if it succeeded or was cancelled
     admits: Callable[[RunRow], bool] | None = None  # a worker's last look, under the lock
+    is_limited: bool = False  # and that look is at other runs too
+    spreads: Callable[[Workflow[..., Any]], bool] | None = (
+        None  # children to leave to other workers
+    )
 
     def __post_init__(self) -> None:
         for name, choices in (("on_edit", get_args(ev.OnEdit)), ("until", ("idle", "done"))):
@@ -87,7 +91,7 @@ def open_run(
     parent: Tally | None = None,
 ) -> Execution | None:
     """Take the run. None if there is nothing to execute: its row says why."""
-    owner, claimed_at = ownership.new_owner(), time.time()
+    owner, claimed_at = ownership.new_owner(), Stopwatch()
     drafts: list[Draft] = []
     vault, status_before = runtime.storage.vault, None
 
@@ -99,13 +103,13 @@ def open_run(
             raise Busy(f"Run {row.id} is being run by {ownership.describe(row.owner or '')}.")
         if row and intent.admits and not intent.admits(row):
             raise Busy(f"Run {row.id} is not due.")
-        drafts.extend(opening_events(log, row, workflow, intent, owner))
+        drafts[:] = opening_events(log, row, workflow, intent, owner)
         return drafts
 
     try:
         if log.payloads.needs_key or vault.encrypts_everything():
             vault.key()  # now, rather than with a paid result in hand
-        log.amend(decide, runtime.lease_seconds)
+        log.amend(decide, runtime.lease_seconds, whole_store=intent.is_limited)
         if not any(isinstance(draft.event, ev.RunStarted) for draft in drafts):
             ownership.release(owner)
             return None
@@ -174,6 +178,7 @@ def opening_events(
 
     started.workflow = None if workflow.origin == history.workflow else workflow.origin
     started.budget, started.dequeued = intent.budget, bool(row.status == "queued" and row.queue)
+    started.unqueued = bool(row.queue and intent.gates)
     fatal = set(history.fatal)
     started.retry = tuple(r.start.call for r in history.current() if _is_retried(r, fatal, intent))
     return [*drafts, log.draft(started, arguments), *redo, *_reread(log, started.retry)]

@@ -1,5 +1,6 @@
 """What people do to a run from outside: signal it, cancel it, or settle one of its calls."""
 
+from functools import partial
 from typing import Any, get_args
 
 from wakelog.engine.ending import capture_failure
@@ -52,12 +53,13 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
     """Cancel a run and its unfinished children. A live owner is asked, and stops by itself."""
     if through_parent and storage.journal.row(run_id) is None:
         return
-    log = RunLog.load(storage, run_id)
-    if log.history.is_thread:
-        raise Conflict(f"{run_id} is a LangGraph thread. Only the saver's delete_thread ends it.")
 
-    def decide(row: RunRow | None) -> list[Draft]:
+    def decide(log: RunLog, row: RunRow | None) -> list[Draft]:
         assert row
+        if log.history.is_thread:
+            raise Conflict(
+                f"{run_id} is a LangGraph thread. Only the saver's delete_thread ends it."
+            )
         if row.status in ("succeeded", "failed") and not through_parent:
             raise Conflict(f"Run {run_id} has already {row.status}; there is nothing to cancel.")
         if row.status in ev.FINISHED:
@@ -74,20 +76,38 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
         return list(map(Draft, [*events, log.completed(stop)]))
 
     def cancel() -> None:
-        log.amend(decide)
-        row = storage.journal.row(run_id)
-        if (
-            row
-            and row.parent
-            and not through_parent
-            and storage.root_of(row).status not in ev.FINISHED
-        ):
-            Appender.at_end(storage, row.parent).append(ev.RunWoken(child=run_id))
+        log = loaded.pop() if loaded else RunLog.load(storage, run_id)  # afresh after an outage
+        log.amend(partial(decide, log))
+        if not through_parent:
+            wake_parent(storage, run_id)
 
+    loaded = [RunLog.load(storage, run_id)]
     storage.journal.atomically(cancel)
     for child in storage.journal.rows(parent=run_id):
         if child.status not in ev.FINISHED:
             cancel_tree(storage, child.id, f"its parent, run {run_id}", through_parent=True)
+
+
+def recall_children(log: RunLog) -> None:
+    """Cancel the queued children of superseded calls, which workers would otherwise go on with."""
+    if outdated := {id for id, record in log.history.child_calls.items() if record.superseded}:
+        for child in log.storage.journal.rows(parent=log.run_id, statuses=ev.UNFINISHED):
+            if child.queue and child.id in outdated:
+                by = f"an edit of its parent, run {log.run_id}"
+                cancel_tree(log.storage, child.id, by, through_parent=True)
+
+
+def wake_parent(storage: Storage, run_id: str) -> None:
+    def wake() -> None:
+        if not ((row := storage.journal.row(run_id)) and row.parent):
+            return
+        parent = storage.journal.row(row.parent)
+        if parent and storage.taken_with(parent).status not in ev.FINISHED:
+            Appender.at_end(storage, parent.id).append(ev.RunWoken(child=run_id))
+        if row.owes_parent:
+            Appender.at_end(storage, run_id).append(ev.ParentWoken())
+
+    storage.journal.atomically(wake)
 
 
 def resolve(

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from wakelog.model.budget import Budget, Spent
 
@@ -37,6 +38,16 @@ class Tally:
                     tally.spent = tally.spent.plus(usd, tokens, calls)
                 tally.executed += executed
                 tally.reused += reused
+
+    def left(self, plus: Spent) -> Budget | None:
+        """For a child that has spent `plus`, and runs where this tally cannot see it."""
+        limits: dict[str, Any] = {}
+        for tally in (self, *self._ancestors):
+            for name, limit in vars(tally._budget).items() if tally._budget else ():
+                if limit is not None:
+                    left = max(0, limit - getattr(tally.spent, name)) + getattr(plus, name)
+                    limits[name] = min(left, limits.get(name, left))
+        return Budget(**limits) if limits else None
 
     def over_budget(self, *, new_call: bool) -> str | None:
         for tally in (self, *self._ancestors):

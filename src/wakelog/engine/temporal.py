@@ -5,10 +5,11 @@ import re
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from wakelog.model.errors import StorageError, UsageError
+from wakelog.model.errors import StorageError
 from wakelog.model.extras import needs_extra
+from wakelog.model.names import check_temporal_address
 
 with needs_extra("temporal"):
     from temporalio.client import Client
@@ -23,12 +24,10 @@ class Connection:
     """It connects when first used. Namespace, TLS and API key are Temporal's own TEMPORAL_*."""
 
     def __init__(self, address: str, namespace: str | None = None) -> None:
-        if not re.fullmatch(r"[\w.:\[\]-]+:\d{1,5}", address := str(address).strip()):
-            raise UsageError("Temporal's address is HOST:PORT, such as localhost:7233.")
-        self.address, self._namespace = address, namespace
+        self.address, self._namespace = check_temporal_address(address), namespace
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
-        self._pending: set[Future[object]] = set()
+        self._pending: set[Future[Any]] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="wakelog-temporal", daemon=True)
         self._thread.start()
@@ -59,8 +58,8 @@ class Connection:
                 raise StorageError(f"Temporal at {self.address}: {_cause(error)}.") from None
 
         future = asyncio.run_coroutine_threadsafe(attempt(), self._loop)
-        self._pending.add(future)  # type: ignore[arg-type]
-        future.add_done_callback(self._pending.discard)  # type: ignore[arg-type]
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
         return future
 
     def close(self) -> None:

@@ -9,10 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev
+from wakelog.model.durations import Duration, to_seconds
 from wakelog.model.errors import Conflict, NotFound, Pruned, StorageError, UsageError
 from wakelog.storage import evidence_files
 from wakelog.storage.interfaces import Storage
 
+_MAX_LINK_SECONDS = 3600
 _MAX_NAME_BYTES = 240  # file systems allow 255, and a number may be added
 _UNSAFE = re.compile(r'[\0<>:"\\|?*]' if os.name == "nt" else r"\0")
 
@@ -46,6 +48,14 @@ class Attachment:
         if self.state == "expired":
             raise Pruned(f"{self.name} of run {self.run_id} has expired and was pruned.")
         return evidence_files.read(self._storage, self._event)
+
+    def link(self, valid_for: Duration = "5 minutes") -> str | None:
+        """A presigned URL, which whoever has it can open. None unless it is plain, in a bucket."""
+        if not 1 <= (seconds := to_seconds(valid_for, "A link's life")) <= _MAX_LINK_SECONDS:
+            raise UsageError(f"A link lasts from a second to an hour, not {valid_for!r}.")
+        if self.state != "kept" or self._event.encrypted:
+            return None
+        return self._storage.blobs.link(self._event.blob, seconds)
 
 
 def of_family(storage: Storage, run_id: str) -> list[Attachment]:

@@ -152,7 +152,7 @@ class _Publish(_KeyRequest):
             # Under the lock and not through the recorder, because other runs have a say in it.
             appender = Appender.at_end(storage, run_id)
             draft = appender.draft(event, Captured(self.arguments.tree["value"]))
-            appender.amend(lambda row: decide(row, draft))
+            appender.amend(lambda row: decide(row, draft), whole_store=True)
 
         def decide(row: RunRow | None, draft: Draft) -> list[Draft]:
             if row is None or row.owner != live.recorder.owner:

@@ -10,6 +10,7 @@ from wakelog.model import events as ev
 from wakelog.model import parts
 from wakelog.model.chain import Entry
 from wakelog.model.errors import KeyUnavailable, Pruned, StorageError, Tampered
+from wakelog.model.outages import Unreachable
 from wakelog.model.retention import Lifespan
 from wakelog.model.rows import (
     STORE_CHAIN,
@@ -64,7 +65,7 @@ def verify_store(storage: Storage, seal: Seal | None) -> Verification:
             result.public_key = seal.public_key
             result.sealed_runs = len(dict(sealed(settings, seal.head.seq)))
         _check_heads(settings)
-    except KeyUnavailable:
+    except (KeyUnavailable, Unreachable):
         raise
     except (StorageError, Tampered) as error:
         result.problem = str(error)
@@ -144,6 +145,8 @@ def _check_blob(reader: Appender, event: ev.EvidenceAttached) -> None:
     try:
         for _ in reader.storage.blobs.read(event.blob):
             pass
+    except Unreachable:
+        raise
     except StorageError as error:
         raise Tampered(f"The evidence {event.name} of run {reader.run_id}: {error}") from None
 
@@ -165,7 +168,7 @@ def _check_payloads(
                 needed.update(parts.references(payloads.opened(entry.inline, event.payload)))
             elif entry.inline is not None and not event.payload:
                 raise Tampered(f"Event {entry.seq} of run {reader.run_id} has a stray payload.")
-        except KeyUnavailable:
+        except (KeyUnavailable, Unreachable):
             raise
         except StorageError as error:
             raise Tampered(f"At event {entry.seq}: {error}") from None

@@ -13,8 +13,7 @@ from wakelog.fleet.schedules import firing_id
 from wakelog.model import clock
 from wakelog.model.errors import Conflict, Pruned, StepError
 from wakelog.store import Store, drill
-from wakelog.upkeep.backup_folder import backups_in
-from wakelog.upkeep.condition import chore_name
+from wakelog.upkeep.condition import chore_name, last_acts
 
 QUEUE = "upkeep"
 
@@ -26,7 +25,7 @@ class Chores:
 
         @step(name="upkeep", version=1, retries=2, backoff=30)
         def work(chore: str, folder: str) -> str:
-            return self._do(chore, Path(folder))
+            return self._do(chore, folder)
 
         @workflow(name="upkeep", goal="Keep the store's record safe, as its policy asks")
         async def upkeep(chore: str, folder: str) -> str:
@@ -34,12 +33,12 @@ class Chores:
 
         self.workflow = upkeep
 
-    def _do(self, chore: str, folder: Path) -> str:
+    def _do(self, chore: str, folder: str) -> str:
         if chore == "backup":
             return self._store.backup(folder).path
         if chore == "seal":
-            folder.mkdir(parents=True, exist_ok=True)
-            self._store.seal(path := folder / f"{current().run_id}.json")
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._store.seal(path := Path(folder) / f"{current().run_id}.json")
             return str(path)
         if problem := drill(folder, record_in=self._store).problem:
             raise StepError(problem)
@@ -55,7 +54,7 @@ class Chores:
             slot = datetime.fromtimestamp(clock.now().timestamp() // every * every, UTC)
             if self._last.get(chore) == slot:
                 continue
-            if chore == "drill" and not (Path(folder).is_dir() and backups_in(Path(folder))):
+            if chore == "drill" and not last_acts(self._store._storage)["backup"]:
                 continue  # until the first backup is there
             with contextlib.suppress(Conflict, Pruned):
                 arguments = {"chore": chore, "folder": folder}

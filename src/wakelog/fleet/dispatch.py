@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -15,20 +17,28 @@ from wakelog.storage.interfaces import Storage
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5, 3600
 
 
-class Turn(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Turn:
     """An offer to take a run as far as it goes."""
 
-    run_id: str
-    workflow: WorkflowKey
+    row: RunRow
     admits: Callable[[RunRow], bool]  # asked under the run's lock, just before it is claimed
+    is_limited: bool  # by its queue, so that `admits` looks at other runs
+
+    @property
+    def workflow(self) -> WorkflowKey:
+        return self.row.workflow, self.row.module or ""
 
 
 class Dispatcher(Protocol):
-    def offers(self, room: int) -> Iterator[Turn]:
-        """The best turns first. The worker tries each before it asks for the next."""
+    def watching(self, on_news: Callable[[], None]) -> AbstractContextManager[float]:
+        """Call `on_news` when there may be offers. Gives the seconds after which to ask anyway."""
 
-    def ended(self, turn: Turn, *, is_stuck: bool) -> None:
-        """With `is_stuck`, another turn at once would end in the same way."""
+    def offers(self, room: int) -> list[Turn]:
+        """The best turns first. The worker reports the end of each."""
+
+    def ended(self, turn: Turn, *, is_stuck: bool | None) -> None:
+        """With `is_stuck`, another turn at once would end alike. None if it never began."""
 
 
 class _Rest(NamedTuple):
@@ -45,10 +55,12 @@ class StoreDispatcher:
     ) -> None:
         self._storage, self._due = storage, storage.journal.queues
         self._workflows, self._only = workflows, only
-        self._closed: set[str] = set()  # queues that this worker has seen and does not serve
         self._resting: dict[str, _Rest] = {}
 
-    def offers(self, room: int) -> Iterator[Turn]:
+    def watching(self, on_news: Callable[[], None]) -> AbstractContextManager[float]:
+        return self._storage.journal.watch(on_news)
+
+    def offers(self, room: int) -> list[Turn]:
         self._storage.vault.refresh()
         owned = self._due.owned()
         abandoned = [row for row in owned if not ownership.has_live_owner(row)]
@@ -56,17 +68,53 @@ class StoreDispatcher:
         full = {queue for queue, count in busy.items() if not self._has_room(queue, count)}
         limit = room + len(self._resting)
         # Work that has begun goes before new work.
-        rows = [row for row in abandoned if (row.workflow, row.module) in self._workflows]
-        rows += self._due.woken(self._workflows, clock.now(), full | self._closed, limit)
-        names = [
-            n for n in self._due.names() if n not in full | self._closed and self._may_begin(n)
-        ]
+        rows = [row for row in abandoned if self._serves(row) and _queue_of(row) not in full]
+        rows += self._due.woken(self._workflows, clock.now(), limit, only=self._only, but=full)
+        names = (name for name in self._due.names() if self._only is None or name in self._only)
+        names = (name for name in names if name not in full and self._may_begin(name))
         new = (row for name in names for row in self._due.queued(self._workflows, name, limit))
-        for row in rows + sorted(new, key=lambda row: (-row.priority, row.created_at)):
-            if self._only is not None and _queue_of(row) not in self._only:
-                self._closed.add(_queue_of(row))
-            elif _queue_of(row) not in full and not self._is_resting(row):
-                yield Turn(row.id, (row.workflow, row.module or ""), partial(self._admits, row))
+        rows += sorted(new, key=lambda row: (-row.priority, row.created_at))
+        return [self._turn(row) for row in rows if not self._rest_left(row)]
+
+    def turn_of(self, run_id: str) -> Turn | None:
+        """What `offers` would give for this run, if anything."""
+        self._storage.vault.refresh()
+        row = self._storage.journal.row(run_id)
+        is_offered = row and self._is_due(row) and not self._rest_left(row)
+        return self._turn(row) if row and is_offered and self._admits(row, row) else None
+
+    def seconds_until_due(self, run_id: str) -> float | None:
+        """None if only news would make it due, or room under its queue's limits."""
+        if not (row := self._storage.journal.row(run_id)) or not self._serves(row):
+            return None
+        if ownership.has_live_owner(row):
+            return row.lease_seconds_left
+        if self._is_due(row):
+            return self._rest_left(row) if self._admits(row, row) else None
+        if row.wake_at and row.status not in ("succeeded", "cancelled") and not row.pruned:
+            return max(0.01, (row.wake_at - clock.now()).total_seconds())
+        return None
+
+    def _is_due(self, row: RunRow) -> bool:
+        if row.pruned or not self._serves(row) or row.status in ("succeeded", "cancelled"):
+            return False
+        if row.owner:
+            return not ownership.has_live_owner(row)
+        if row.status in ("queued", "interrupted"):
+            return bool(row.queue) or row.status == "interrupted"
+        if row.wake_at and row.wake_at <= clock.now():
+            return True
+        has_children = self._storage.journal.rows(parent=row.id, limit=1)
+        return bool(has_children and self._due.woken(self._workflows, clock.now(), 1, id=row.id))
+
+    def _serves(self, row: RunRow) -> bool:
+        is_open = self._only is None or _queue_of(row) in self._only
+        return is_open and (row.workflow, row.module) in self._workflows
+
+    def _turn(self, row: RunRow) -> Turn:
+        queue, policy = _queue_of(row), self._storage.vault.policy
+        is_limited = queues.concurrency_of(queue, policy) or queues.rate_of(queue, policy)
+        return Turn(row, partial(self._admits, row), bool(is_limited))
 
     def _has_room(self, queue: str, busy: int) -> bool:
         limit = queues.concurrency_of(queue, self._storage.vault.policy)
@@ -87,15 +135,16 @@ class StoreDispatcher:
                 return False
         return row.status != "queued" or self._may_begin(queue)
 
-    def _is_resting(self, row: RunRow) -> bool:
-        if not (rest := self._resting.get(row.id)) or time.monotonic() >= rest.until:
-            return False
+    def _rest_left(self, row: RunRow) -> float:
+        rest = self._resting.get(row.id)
         # News ends the rest, but not another worker's meeting the same error.
-        return rest.while_updated_at == row.updated_at or row.status == "interrupted"
+        if rest and (rest.while_updated_at == row.updated_at or row.status == "interrupted"):
+            return max(0, rest.until - time.monotonic())
+        return 0
 
-    def ended(self, turn: Turn, *, is_stuck: bool) -> None:
-        before = self._resting.pop(turn.run_id, None)
-        if is_stuck and (row := self._storage.journal.row(turn.run_id)):
+    def ended(self, turn: Turn, *, is_stuck: bool | None) -> None:
+        before = None if is_stuck is None else self._resting.pop(turn.row.id, None)
+        if is_stuck and (row := self._storage.journal.row(turn.row.id)):
             seconds = (
                 min(2 * before.seconds, _LONGEST_REST_SECONDS) if before else _FIRST_REST_SECONDS
             )

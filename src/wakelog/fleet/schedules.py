@@ -13,12 +13,11 @@ from wakelog.model import clock
 from wakelog.model.budget import Budget
 from wakelog.model.durations import Duration, to_seconds
 from wakelog.model.errors import Conflict, Pruned, UsageError, did_you_mean
+from wakelog.model.events import UNFINISHED
 from wakelog.model.names import check_run_id
 from wakelog.model.queues import DEFAULT_QUEUE
 from wakelog.model.values import Classes
 from wakelog.storage.interfaces import Storage
-
-_UNFINISHED = ("queued", "running", "interrupted", "waiting", "blocked")
 
 
 @dataclass(frozen=True)
@@ -116,6 +115,6 @@ class Firings:
 
     def _overlap(self) -> str | None:
         if self._schedule.overlap == "skip":
-            for row in self._storage.journal.rows(prefix=self._prefix, statuses=_UNFINISHED):
+            for row in self._storage.journal.rows(prefix=self._prefix, statuses=UNFINISHED):
                 return f"skipped, because {row.id} was still {row.status}"
         return None

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import threading
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from wakelog.engine import driver, threads
+from wakelog.engine import driver, operations, threads
 from wakelog.engine.opening import Family, Intent
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.run import Run
@@ -17,16 +20,20 @@ from wakelog.engine.workflow.definition import Workflow, check_workflow
 from wakelog.fleet import chores
 from wakelog.fleet.dispatch import Dispatcher, StoreDispatcher, Turn
 from wakelog.fleet.schedules import Firings, Schedule, name_of
-from wakelog.model import clock
+from wakelog.model import clock, outages
 from wakelog.model.durations import Duration, to_seconds
-from wakelog.model.errors import Busy, UsageError, summarize
+from wakelog.model.errors import Busy, StorageError, UsageError, summarize
+from wakelog.model.extras import needs_extra
 from wakelog.model.names import check_name, read_count
+from wakelog.model.queues import DEFAULT_QUEUE
 from wakelog.model.rows import RunRow
 from wakelog.store import Store
 
+T = TypeVar("T")
+
 _log = logging.getLogger("wakelog")
 
-_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 0.02  # after another worker was quicker
 _TIMERS_SECONDS = 0.25
 _ALARM_SECONDS = 1
 
@@ -63,15 +70,27 @@ class Worker:
             (it.name, it.origin.module): it for it in (*given, self._chores.workflow)
         }
         self._firings = [Firings(store._storage, schedule) for schedule in schedules]
-        self._dispatcher: Dispatcher = StoreDispatcher(
-            store._storage, self._workflows.keys(), _served(queues)
-        )
+        only, herald = _served(queues), store._herald
+        self._dispatcher: Dispatcher
+        self._dispatcher = by_store = StoreDispatcher(store._storage, self._workflows.keys(), only)
+        if herald:
+            with needs_extra("temporal"):
+                from wakelog.fleet.temporal import TemporalDispatcher
+
+            expected = list(itertools.product(only or [DEFAULT_QUEUE], self._workflows))
+            self._dispatcher = TemporalDispatcher(by_store, herald, expected, self._slots)
         self._turns: dict[str, tuple[asyncio.Task[None], Family]] = {}
-        self._stopping = threading.Event()
+        self._stopped_at = math.inf  # by the monotonic clock
+        self._wake: Callable[[], None] = lambda: None
 
     def stop(self) -> None:
         """Take no more runs and start no more steps. Safe in a signal handler or another thread."""
-        self._stopping.set()
+        self._stopped_at = min(self._stopped_at, time.monotonic())
+        self._wake()
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stopped_at < math.inf
 
     def run(self) -> None:
         """Work until `stop` is called and the attempts under way are over."""
@@ -79,57 +98,81 @@ class Worker:
 
     async def run_async(self) -> None:
         """`run`, with the steps on the caller's event loop."""
-        duties = [
-            asyncio.create_task(self._repeat(self._fire_due, _TIMERS_SECONDS)),
-            asyncio.create_task(self._repeat(self._serve_alarm, _ALARM_SECONDS)),
-        ]
-        self._has_room = asyncio.Event()
-        try:
-            while not self._stopping.is_set():
-                self._has_room.clear()
-                try:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: threads.call_from_thread(loop, news.set)
+        with (
+            outages.wait_until(lambda _: time.monotonic() > self._stopped_at + self._grace),
+            self._dispatcher.watching(self._wake) as poll_seconds,
+        ):
+            duties = [
+                asyncio.create_task(self._repeat(self._fire_due, _TIMERS_SECONDS)),
+                asyncio.create_task(self._repeat(self._serve_alarm, _ALARM_SECONDS)),
+                asyncio.create_task(self._repeat(self._wake_parents, _ALARM_SECONDS)),
+            ]
+            try:
+                while not self._is_stopping:
+                    news.clear()
                     await self._take_due()
-                except Exception as error:
-                    _log.error("No run could be taken: %s", summarize(error))
-                    await asyncio.sleep(_ALARM_SECONDS)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS):
-                        await self._has_room.wait()
-            for _, family in self._turns.values():
-                family.is_draining = True
-            if self._turns:
-                await asyncio.wait([task for task, _ in self._turns.values()], timeout=self._grace)
-        finally:
-            left = [*duties, *(task for task, _ in self._turns.values())]
-            for task in left:
-                task.cancel("its worker was told to stop, and its grace ran out")
-            await asyncio.wait(left)
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(poll_seconds):
+                            await news.wait()
+                await self._drain()
+            finally:
+                left = [*duties, *(task for task, _ in self._turns.values())]
+                for task in left:
+                    task.cancel("its worker was told to stop, and its grace ran out")
+                await asyncio.wait(left)
+
+    async def _drain(self) -> None:
+        for _, family in self._turns.values():
+            family.is_draining = True
+        if self._turns:
+            await asyncio.wait([task for task, _ in self._turns.values()], timeout=self._grace)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        with outages.wait_until(lambda _: self._is_stopping):
+            result: T = threads.unwrap(await threads.start(asyncio.get_running_loop(), work))
+        return result
 
     async def _take_due(self) -> None:
-        room = self._slots - len(self._turns)
-        for turn in self._dispatcher.offers(room) if room else ():
-            if len(self._turns) >= self._slots or self._stopping.is_set():
-                return
-            if turn.run_id not in self._turns:
+        try:
+            room = self._slots - len(self._turns)
+            turns = await self._in_thread(partial(self._dispatcher.offers, room)) if room else []
+        except Exception as error:
+            if not self._is_stopping:
+                _log.error("No run could be taken: %s", summarize(error))
+                await asyncio.sleep(_ALARM_SECONDS)
+            return
+        for turn in turns:
+            if len(self._turns) >= self._slots or self._is_stopping or turn.row.id in self._turns:
+                self._dispatcher.ended(turn, is_stuck=None)
+            else:
                 family = Family()
-                self._turns[turn.run_id] = asyncio.create_task(self._take(turn, family)), family
+                self._turns[turn.row.id] = asyncio.create_task(self._take(turn, family)), family
                 await asyncio.sleep(0)  # in which it claims the run, or gives up
 
     async def _take(self, turn: Turn, family: Family) -> None:
         admitted: RunRow | None = None
+        run_id, storage = turn.row.id, self._store._storage
 
         def admits(row: RunRow) -> bool:
             nonlocal admitted
-            if turn.admits(row):
-                admitted = row
+            admitted = row if turn.admits(row) else None
             return admitted is not None
 
-        intent = Intent(
-            on_edit="keep", patience=timedelta(), shares_loop=True, family=family, admits=admits
-        )
-        is_stuck = False
+        is_stuck = None
         try:
-            log = RunLog.load(self._store._storage, turn.run_id)
+            intent = Intent(
+                on_edit="keep",
+                patience=timedelta(),
+                shares_loop=True,
+                family=family,
+                admits=admits,
+                is_limited=turn.is_limited,
+                spreads=self._can_run if self._store._herald else None,
+                depth=len(storage.ancestors(turn.row)),
+            )
+            log = RunLog.load(storage, run_id)
             run = await self._store._execute(log, self._workflows[turn.workflow], intent, None)
             # Such as without the key to its payloads, which is not recorded.
             is_stuck = admitted is None or run.updated_at == admitted.updated_at
@@ -139,22 +182,32 @@ class Worker:
             pass
         except (Exception, SystemExit) as error:  # one run must not end the others
             is_stuck = True
-            _log.error("Run %s could not go on: %s", turn.run_id, summarize(error))
+            _log.error("Run %s could not go on: %s", run_id, summarize(error))
         finally:
-            del self._turns[turn.run_id]
-            if admitted:
-                self._has_room.set()
-        if admitted or is_stuck:
-            self._dispatcher.ended(turn, is_stuck=is_stuck)
+            del self._turns[run_id]
+            asyncio.get_running_loop().call_later(0 if admitted else _RETRY_SECONDS, self._wake)
+            with contextlib.suppress(StorageError):
+                self._dispatcher.ended(turn, is_stuck=is_stuck)
+
+    def _can_run(self, workflow: Workflow[..., Any]) -> bool:
+        return self._workflows.get((workflow.name, workflow.origin.module)) is workflow
 
     async def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
-        while not self._stopping.is_set():
+        while not self._is_stopping:
             try:
-                threads.unwrap(await threads.start(asyncio.get_running_loop(), duty))
+                await self._in_thread(duty)
             except Exception as error:
-                _log.error("Scheduled work failed, and will be tried again: %s", summarize(error))
+                if not self._is_stopping:
+                    _log.error(
+                        "Scheduled work failed, and will be tried again: %s", summarize(error)
+                    )
                 await asyncio.sleep(30)
             await asyncio.sleep(seconds)
+
+    def _wake_parents(self) -> None:
+        """For children whose process died between their stop and telling of it."""
+        for row in self._store._storage.journal.queues.owing_parent(1000):
+            operations.wake_parent(self._store._storage, row.id)
 
     def _fire_due(self) -> None:
         for firings in self._firings:

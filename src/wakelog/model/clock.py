@@ -1,10 +1,44 @@
-"""The wall clock. It dates events and sets deadlines; it never decides order or ownership."""
+"""The clock that dates events and sets deadlines. It never decides order or ownership.
 
+It is this machine's, unless a store on a server is open. Then it is that server's, carried forward
+by the monotonic clock, so that all its machines agree on what is due whatever their own clocks say.
+"""
+
+import time
 from datetime import UTC, datetime
+
+_offsets: dict[int, float] = {}  # by server: its seconds since 1970, less the monotonic clock's
+_offset: float | None = None
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    if (offset := _offset) is None:
+        return datetime.now(UTC)
+    return datetime.fromtimestamp(time.monotonic() + offset, UTC)
+
+
+def follow(server: object, said: datetime, asked_at: float) -> None:
+    """The server told the time at some moment between `asked_at` and now."""
+    global _offset
+    least, most = said.timestamp() - time.monotonic(), said.timestamp() - asked_at
+    # Moved no more than it must be, so that time does not jitter.
+    _offset = _offsets[id(server)] = min(most, max(least, _offsets.get(id(server), least)))
+
+
+def stop_following(server: object) -> None:
+    global _offset
+    _offsets.pop(id(server), None)
+    _offset = next(iter(_offsets.values()), None)
+
+
+class Stopwatch:
+    """By two clocks: the monotonic one stops while a laptop sleeps, and the wall's can be set."""
+
+    def __init__(self) -> None:
+        self._monotonic, self._wall = time.monotonic(), time.time()
+
+    def seconds(self) -> float:
+        return max(time.monotonic() - self._monotonic, abs(time.time() - self._wall))
 
 
 def stamp(moment: datetime) -> str:

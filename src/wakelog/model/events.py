@@ -28,6 +28,7 @@ DataClass: TypeAlias = Literal["trace", "report", "payloads", "audit"]
 Schedule: TypeAlias = dict[DataClass, datetime]  # a class that is left out never expires
 
 FINISHED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+UNFINISHED = ("queued", "running", "interrupted", "waiting", "blocked")
 
 MAX_TEXT_LENGTH = 2000
 
@@ -107,6 +108,7 @@ class RunStarted(Event, tag="run.started", kw_only=True):
     retry: tuple[int, ...] = ()  # failed or blocked calls that get new attempts
     since: int | None = None  # a child's records count from this call of its parent
     dequeued: bool = False  # its first start, which counts against its queue's rate
+    unqueued: bool = False  # a child that is now under a grant or probe, and so not for workers
 
 
 class RunInterrupted(Event, tag="run.interrupted", kw_only=True):
@@ -144,6 +146,7 @@ class RunStopped(Event, tag="run.stopped", kw_only=True):
     unused: tuple[int, ...] = ()  # recorded calls that the finished workflow did not make
     difference: Difference | None = None
     setbacks: int = 0  # problems in its journal and its children's, for `list` to mark
+    for_parent: bool = False  # it is a queued child, and its parent is to be woken
     expires: Schedule = {}  # of a root run that has finished
 
 
@@ -153,9 +156,13 @@ class CancelRequested(Event, tag="cancel.requested", kw_only=True):
 
 
 class RunWoken(Event, tag="run.woken", kw_only=True):
-    """A child was cancelled by itself, which its parent has yet to see."""
+    """A child has stopped or been cancelled by itself, which its parent has yet to see."""
 
     child: str
+
+
+class ParentWoken(Event, tag="parent.woken", kw_only=True):
+    """The other half of a `run.woken`, for a queued child."""
 
 
 class SignalSent(Event, tag="signal.sent", kw_only=True):
@@ -513,6 +520,7 @@ AnyEvent: TypeAlias = (
     | RunStopped
     | CancelRequested
     | RunWoken
+    | ParentWoken
     | SignalSent
     | BranchNamed
     | ValueDrawn

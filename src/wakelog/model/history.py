@@ -127,6 +127,7 @@ class History:
         self.interruptions = 0  # since the last progress
         self.since: int | None = None
         self.setbacks = 0
+        self.was_blocked = False  # at its latest stop but for interruptions
         self.starts: list[ev.RunStarted] = []
         self.lifespan = Lifespan()
         self.reads: dict[str, list[CallRecord]] = defaultdict(list)  # `latest` calls, by key
@@ -194,6 +195,8 @@ class History:
 
     def _run_stopped(self, event: ev.RunStopped) -> None:
         self.last_stop = event
+        if event.status != "interrupted":
+            self.was_blocked = event.status == "blocked"
         # A call's own failure has been counted already.
         is_own = event.status == "interrupted" or not self.setbacks
         self.setbacks += is_own and event.status in ("failed", "blocked", "interrupted")

@@ -50,3 +50,24 @@ def printable(text: str, *, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def without_password(text: str) -> str:
+    """For text that may have a store's URL in it."""
+    text = re.sub(r"(?i)(postgres[\w+]*://[^:/@\s]*):\S*@", r"\1@", text)
+    return re.sub(r"(?<=[?&])(ssl)?password=[^&\s]*&?", "", text).removesuffix("&")
+
+
+def check_bucket_url(url: str) -> str:
+    if not re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^\s?#@]*)?", url := url.strip()):
+        raise UsageError(  # not echoed: it may hold a password
+            "Object storage is named as s3://BUCKET/PREFIX, or with gs:// or az://. "
+            "Credentials go in the environment."
+        )
+    return url.rstrip("/")
+
+
+def check_temporal_address(given: object) -> str:
+    if not re.fullmatch(r"[\w.:\[\]-]+:\d{1,5}", address := str(given).strip()):
+        raise UsageError("Temporal's address is HOST:PORT, such as localhost:7233.")
+    return address

@@ -39,6 +39,7 @@ class RunRow(NamedTuple):
     priority: int
     started_at: datetime | None  # of its latest turn
     dequeued_at: datetime | None
+    owes_parent: bool  # it was queued by a parent that is yet to be told of its stop
     owner: str | None
     lease_seconds_left: float | None  # by the database's clock
 
@@ -59,10 +60,14 @@ def row_changes(events: Iterable[ev.Event]) -> dict[str, Any]:
     return changes
 
 
+BLANK_ROW: dict[str, Any] = dict.fromkeys((*_TOTALS, "priority"), 0) | dict.fromkeys(
+    ("held", "pruned", "owes_parent"), False
+)
+
+
 def row_from(run_id: str, events: Iterable[ev.Event]) -> RunRow:
     unset: dict[str, Any] = dict.fromkeys(RunRow._fields)
-    zero: dict[str, Any] = dict.fromkeys((*_TOTALS, "held", "pruned", "priority"), 0)
-    return RunRow(**unset | zero | row_changes(events))._replace(id=run_id)
+    return RunRow(**unset | BLANK_ROW | row_changes(events))._replace(id=run_id)
 
 
 def _columns_set_by(event: ev.Event) -> dict[str, Any]:
@@ -71,6 +76,8 @@ def _columns_set_by(event: ev.Event) -> dict[str, Any]:
             return {"held": isinstance(event, ev.HoldPlaced)}
         case ev.SignalSent(wakes=False):
             return {"updated_at": event.time}
+        case ev.ParentWoken():
+            return {"owes_parent": False}
         case ev.AuditSaved():
             return {"setbacks": event.setbacks}
         case ev.RunPruned() if "payloads" in event.expired:
@@ -101,6 +108,7 @@ def _progress_made_by(event: ev.Event) -> dict[str, Any]:
             }
         case ev.RunStarted():
             claimed = {"owner": event.owner, "stop_seq": None, "expires_at": None}
+            claimed |= {"queue": None} if event.unqueued else {}
             times = dict.fromkeys(["started_at", *["dequeued_at"] * event.dequeued], event.time)
             return _RUNNING | _described(event.workflow) | claimed | times
         case ev.RunContinued():
@@ -111,6 +119,7 @@ def _progress_made_by(event: ev.Event) -> dict[str, Any]:
             return {"status": event.status, "reason": event.reason, "wake_at": event.wake_at}
         case ev.RunStopped():
             copied = {key: getattr(event, key) for key in ("status", "reason", "wake_at", *_TOTALS)}
+            copied |= {"owes_parent": True} if event.for_parent else {}
             return copied | _next_expiry(event.expires) | {"owner": None, "stop_seq": event.seq}
         case ev.ThreadWritten():
             resting = {"status": "waiting", "reason": "a LangGraph thread", "stop_seq": event.seq}
@@ -134,6 +143,7 @@ _CHANGES_ROW = frozenset(
         ev.RunWaiting,
         ev.RunStopped,
         ev.RunWoken,
+        ev.ParentWoken,
         ev.SignalSent,
         ev.CallResolved,
         ev.ApprovalAnswered,

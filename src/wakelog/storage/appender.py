@@ -97,9 +97,16 @@ class Appender:
         return events
 
     def amend(
-        self, decide: Callable[[RunRow | None], Sequence[Draft]], lease_seconds: float = 0
+        self,
+        decide: Callable[[RunRow | None], Sequence[Draft]],
+        lease_seconds: float = 0,
+        *,
+        whole_store: bool = False,
     ) -> None:
-        """Append what `decide` returns. Nothing else is written between its look and the commit."""
+        """Append what `decide` returns. The run does not change between its look and the commit.
+
+        After an outage it may be asked again. With `whole_store`, it may look at other runs.
+        """
         drafts: Sequence[Draft] = ()
         batch = Batch(self.run_id, (), (), {}, 0)
 
@@ -107,18 +114,24 @@ class Appender:
             nonlocal drafts, batch
             if row is None and (tombstone := self.storage.journal.tombstone(self.run_id)):
                 raise _buried(tombstone)
-            self.apply(self.follow(later))
+            if drafts:
+                self.payloads.forget_packed()
+            self.apply(self.follow(entry for entry in later if entry.seq > self.head.seq))
             drafts = decide(row)
             if row and row.pruned and any(draft.packed for draft in drafts):
                 raise payloads_expired(self.run_id)
             batch = self.batch(drafts, lease_seconds)
             return batch
 
-        self.storage.journal.append_locked(self.run_id, self.head.seq, locked)
+        self.storage.journal.append_locked(
+            self.run_id, self.head.seq, locked, whole_store=whole_store
+        )
         if drafts:
             self.head = batch.entries[-1]
             self.apply([draft.event for draft in drafts])
             self.storage.vault.record_key()
+            if batch.calls_for_worker:
+                self.storage.on_due(self.run_id)
 
     def append(self, *events: Event) -> None:
         self.amend(lambda row: list(map(Draft, events)))

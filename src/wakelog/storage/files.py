@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO, BinaryIO, TextIO
 
 from wakelog.model.errors import StorageError, UsageError
 from wakelog.storage.interfaces import CHUNK_BYTES
@@ -27,7 +27,46 @@ def sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+def size_of_file(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # deleted just now
+        return 0
+
+
+def checked(name: str, chunks: Iterable[bytes], place: object) -> Iterator[bytes]:
+    """A blob's chunks. Raises at the end if they do not match its name."""
+    digest = sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    if digest.hexdigest() != name:
+        raise StorageError(f"The blob {place} is damaged: its digest differs.")
+
+
+@contextlib.contextmanager
+def spooled(chunks: Iterable[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+    """A blob's name, which a server needs first, and a copy that can be sent more than once."""
+    digest = sha256()
+    with tempfile.SpooledTemporaryFile(8 * CHUNK_BYTES) as file:
+        try:
+            for chunk in chunks:
+                digest.update(chunk)
+                file.write(chunk)
+            file.flush()
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise StorageError(f"Cannot pass a blob through {folder}: {error.strerror}.") from None
+        yield digest.hexdigest(), file
+
+
+def check_blob_name(name: str) -> str:
+    if not (len(name) == 64 and name.isalnum()):
+        raise StorageError(f"The store is damaged: {name!r} is not the name of a blob.")
+    return name
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
@@ -82,18 +121,13 @@ class FileBlobs:
         return name
 
     def read(self, name: str) -> Iterator[bytes]:
-        digest = sha256()
         try:
             with self.path(name).open("rb") as file:
-                for chunk in chunks_of(file):
-                    digest.update(chunk)
-                    yield chunk
+                yield from checked(name, chunks_of(file), self.path(name))
         except OSError as error:
             raise StorageError(
                 f"Cannot read the blob {name} from {self._folder}: {error.strerror}."
             ) from None
-        if digest.hexdigest() != name:
-            raise StorageError(f"The blob {self.path(name)} is damaged: its digest differs.")
 
     def size(self, name: str) -> int | None:
         return self.path(name).stat().st_size if self.path(name).exists() else None
@@ -122,9 +156,13 @@ class FileBlobs:
         return (path.name for path in self._folder.glob("??/" + "[0-9a-f]" * 64))
 
     def path(self, name: str) -> Path:
-        if not (len(name) == 64 and name.isalnum()):
-            raise StorageError(f"The store is damaged: {name!r} is not the name of a blob.")
-        return self._folder / name[:2] / name
+        return self._folder / name[:2] / check_blob_name(name)
+
+    def total_size(self) -> int | None:
+        return sum(size_of_file(self.path(name)) for name in self.names())
+
+    def link(self, name: str, seconds: float) -> str | None:
+        return None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What the engine needs from storage. A back end raises StorageError for any failure of its own."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -46,6 +47,17 @@ class Batch(msgspec.Struct):
     lease_seconds: float  # for the owner that `changes` names, if it names one
     approvals: Sequence[ApprovalChange] = ()
     mentions: Sequence[Mention] = ()
+
+    @property
+    def blobs(self) -> list[str]:
+        files = (it.name for it in self.mentions if it.kind in ("trace", "report"))
+        return [*files, *(part.blob for part in self.parts if part.blob)]
+
+    @property
+    def calls_for_worker(self) -> bool:
+        changes = self.changes
+        is_news = "wake_at" in changes and "status" not in changes
+        return is_news or changes.get("status") in ("queued", "interrupted")
 
 
 class Erasure(NamedTuple):
@@ -123,7 +135,10 @@ class TrackedRows(Protocol):
 
 
 class Queues(Protocol):
-    """What workers ask. It gives root runs only, and a run with no queue counts as "default"."""
+    """What workers ask. A run with no queue counts as "default".
+
+    It gives only the runs that get turns of their own: roots, and children that were queued.
+    """
 
     def names(self) -> list[str]:
         """The queues that hold runs which have not begun."""
@@ -132,17 +147,31 @@ class Queues(Protocol):
         """Highest priority first, then oldest."""
 
     def woken(
-        self, workflows: Collection[WorkflowKey], now: datetime, but: Collection[str], limit: int
+        self,
+        workflows: Collection[WorkflowKey],
+        now: datetime,
+        limit: int,
+        *,
+        only: Collection[str] | None = None,
+        but: Collection[str] = (),
+        id: str | None = None,
     ) -> list[RunRow]:
-        """Unowned runs outside the queues `but`: interrupted, or with news or a timer due."""
+        """Unowned runs that are interrupted, or have news or a timer due. Filtered by queue."""
 
     def owned(self) -> list[RunRow]:
         """The owner may be dead."""
 
     def count_dequeued(self, queue: str, since: datetime) -> int: ...
 
+    def owing_parent(self, limit: int) -> list[RunRow]:
+        """Queued children that have stopped, and whose parents are yet to be woken."""
+
 
 class Journal(Protocol):
+    """After an outage, `work` or `decide` is called again if none of its writes was committed."""
+
+    poll_seconds: float  # how often a run may look for news without being a burden
+
     @property
     def queues(self) -> Queues: ...
 
@@ -153,7 +182,7 @@ class Journal(Protocol):
     def tracked(self) -> TrackedRows: ...
 
     def atomically(self, work: Callable[[], T]) -> T:
-        """Make what `work` reads and writes one transaction. It cannot append as an owner."""
+        """One transaction, beside which only owners append. `work` cannot append as an owner."""
 
     def append_if_owner(self, batch: Batch, owner: str) -> bool:
         """Commit `batch`, or return False if someone else has appended at its first position.
@@ -162,11 +191,17 @@ class Journal(Protocol):
         """
 
     def append_locked(
-        self, run_id: str, after_seq: int, decide: Callable[[RunRow | None, list[Entry]], Batch]
+        self,
+        run_id: str,
+        after_seq: int,
+        decide: Callable[[RunRow | None, list[Entry]], Batch],
+        *,
+        whole_store: bool = False,
     ) -> None:
         """Lock the run, show `decide` its row and later entries, and commit the batch it returns.
 
-        This is how a run is created, claimed, and written to by anyone but its owner.
+        This is how a run is created, claimed, and written to by anyone but its owner. A decision
+        that depends on other runs needs `whole_store`, which locks as `atomically` does.
         """
 
     def renew_if_owner(self, run_id: str, owner: str, lease_seconds: float) -> bool:
@@ -229,6 +264,15 @@ class Journal(Protocol):
     def first_defect(self) -> str | None:
         """What is wrong below the level of chains: broken pages, or rows that belong to no run."""
 
+    def size(self) -> int:
+        """In bytes, without the blobs."""
+
+    def watch(self, on_news: Callable[[], None]) -> AbstractContextManager[float]:
+        """Call `on_news`, from any thread, when a run may have fallen due.
+
+        That can be missed, so it gives the seconds after which to look anyway.
+        """
+
     def close(self) -> None: ...
 
 
@@ -244,6 +288,12 @@ class Blobs(Protocol):
 
     def delete(self, name: str) -> int:
         """Gives the bytes freed, which is 0 if it was gone already."""
+
+    def total_size(self) -> int | None:
+        """None where finding out would mean listing a bucket."""
+
+    def link(self, name: str, seconds: float) -> str | None:
+        """A presigned URL, where there are such."""
 
     def drop_drafts(self) -> int:
         """Delete what writers that died long ago left half written. Gives the bytes freed."""
@@ -276,6 +326,7 @@ class Storage(NamedTuple):
     journal: Journal
     blobs: Blobs
     vault: Vault
+    on_due: Callable[[str], None] = lambda run_id: None  # after a commit that calls for a worker
 
     def family(self, run_id: str) -> list[RunRow]:
         """A run and all its descendants, parents first."""
@@ -284,7 +335,17 @@ class Storage(NamedTuple):
             rows += reversed(self.journal.rows(parent=member.id))
         return rows
 
-    def root_of(self, row: RunRow) -> RunRow:
+    def ancestors(self, row: RunRow) -> list[RunRow]:
+        """Nearest first."""
+        found = []
         while row.parent and (parent := self.journal.row(row.parent)):
-            row = parent
-        return row
+            found.append(row := parent)
+        return found
+
+    def root_of(self, row: RunRow) -> RunRow:
+        return [row, *self.ancestors(row)][-1]
+
+    def taken_with(self, row: RunRow) -> RunRow:
+        """The run that a worker takes in order to move this one."""
+        line = [row] if row.queue else [row, *self.ancestors(row)]
+        return next((it for it in line if it.queue), line[-1])

@@ -1,13 +1,17 @@
 """Finding a store, and setting one up on first use."""
 
+import logging
 import os
+import re
 from pathlib import Path
 
 from wakelog.model.errors import NotFound, StorageError, UsageError
+from wakelog.model.extras import needs_extra
+from wakelog.model.names import check_bucket_url
 from wakelog.storage.files import FileBlobs
-from wakelog.storage.interfaces import Storage
+from wakelog.storage.interfaces import Blobs, Journal, Storage
 from wakelog.storage.settings import Settings
-from wakelog.storage.sqlite import SqliteJournal
+from wakelog.storage.sqlite.journal import SqliteJournal
 
 FOLDER_NAME = ".wakelog"
 DATABASE_NAME = "wakelog.db"
@@ -19,19 +23,38 @@ _HARMLESS = (DATABASE_NAME, ".gitignore", ".DS_Store", "lost+found")
 def open_storage(
     location: str | os.PathLike[str] | None, *, create: bool
 ) -> tuple[Storage, Settings]:
-    folder = _find(location)
+    journal: Journal
+    if isinstance(place := find(location), Path):
+        if create and blobs_setting():
+            logging.getLogger("wakelog").warning(
+                "WAKELOG_BLOBS is for PostgreSQL. The store %s keeps its own blobs.", place
+            )
+        shown, journal, blobs = str(place), *_open_folder(place, create)
+    else:
+        with needs_extra("postgres"):
+            from wakelog.storage.postgres.opening import open_postgres
+        shown, journal, blobs = open_postgres(place, blobs_setting(), create=create)
+    settings = Settings(shown, journal, blobs)
+    return Storage(shown, journal, blobs, settings), settings
+
+
+def blobs_setting() -> str | None:
+    given = os.environ.get("WAKELOG_BLOBS", "").strip()
+    return check_bucket_url(given) if given else None
+
+
+def _open_folder(folder: Path, create: bool) -> tuple[Journal, Blobs]:
     try:
         if not (folder / DATABASE_NAME).exists():
             prepare(folder, create=create)
         journal = SqliteJournal(folder / DATABASE_NAME)
     except OSError as error:
         raise StorageError(f"Cannot use {folder} as a store: {error.strerror}.") from None
-    blobs = FileBlobs(folder / "blobs")
-    settings = Settings(str(folder), journal, blobs)
-    return Storage(str(folder), journal, blobs, settings), settings
+    return journal, FileBlobs(folder / "blobs")
 
 
-def _find(location: str | os.PathLike[str] | None) -> Path:
+def find(location: str | os.PathLike[str] | None) -> Path | str:
+    """A folder, or the URL of a PostgreSQL database."""
     given = os.environ.get("WAKELOG_STORE") or None if location is None else os.fspath(location)
     if given is None:
         here = Path.cwd()
@@ -39,9 +62,19 @@ def _find(location: str | os.PathLike[str] | None) -> Path:
         return next(filter(Path.is_dir, candidates), here / FOLDER_NAME)
     if not given.strip():
         raise UsageError("The store's location is empty. Give a folder, or leave it out.")
-    if "://" in given:  # not echoed: a URL may hold a password
-        raise UsageError(f"A store is a folder; {given.split('://')[0]}:// is not supported.")
+    if found := re.match(r"\s*postgres(?:ql)?(?:\+\w+)?(://.*)", given, re.I | re.S):
+        return "postgresql" + found[1].strip()  # with any driver that SQLAlchemy's URLs name
+    # Not echoed: it may hold a password.
+    if re.search(r"://|^postgres(ql)?:|(^|\s)(host|dbname|password)=", given):
+        raise UsageError("A store is a folder, or a URL that starts with postgresql://.")
     return Path(given).expanduser().absolute()
+
+
+def place_of(given: str | os.PathLike[str]) -> Path | str:
+    """For backups: a folder, or the URL of object storage."""
+    if not (text := os.fspath(given)).strip():
+        raise UsageError("The place of the backups is empty. Give a folder, or s3://BUCKET/PREFIX.")
+    return check_bucket_url(text) if "://" in text else Path(text).expanduser().absolute()
 
 
 def is_vacant(folder: Path) -> bool:

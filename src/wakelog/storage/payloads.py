@@ -56,6 +56,10 @@ class Payloads:
         self._stored.update(new)
         return _packed(text, list(new.items()), key, found)
 
+    def forget_packed(self) -> None:
+        """What was packed has not been committed after all."""
+        self._stored, self._splitter = set(), None
+
     def adopt(self, source: "Payloads", digest: str) -> Packed:
         """Pack a payload of another run as it is, with the parts that it needs."""
         text = source._root(digest)

@@ -1,9 +1,7 @@
 """The state of a store's upkeep, as plain JSON."""
 
-import contextlib
 import json
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from wakelog.model import clock
@@ -49,12 +47,8 @@ def chore_name(act: str) -> str:
 
 
 def describe(storage: Storage) -> dict[str, Any]:
-    journal, sizes = storage.journal, {"database": 0, "blobs": 0}
-    for path in (folder := Path(storage.location)).rglob("*"):
-        with contextlib.suppress(FileNotFoundError):  # pruned just now
-            sizes["database" if path.parent == folder else "blobs"] += (
-                path.is_file() and path.stat().st_size
-            )
+    journal = storage.journal
+    sizes = {"database": journal.size(), "blobs": storage.blobs.total_size()}
     expiring = journal.cleanup.due_runs(clock.now() + timedelta(seconds=MAX_SECONDS), _ROWS)
     return {
         "location": storage.location,

@@ -111,9 +111,9 @@ def look_again(storage: Storage, row: RunRow, now: datetime) -> None:
 def count_from(storage: Storage, child: Run) -> None:
     """A child that has ended by itself after its root starts the family's time anew."""
     parent = child.parent and child.status in ev.FINISHED and storage.journal.row(child.parent)
-    if not parent:
+    if not parent or (top := storage.root_of(parent)).status not in ev.FINISHED:
         return
-    root = RunLog.load(storage, storage.root_of(parent).id)
+    root = RunLog.load(storage, top.id)
 
     def decide(row: RunRow | None) -> list[Draft]:
         stop = root.history.last_stop

@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 
 from wakelog.engine.operations import operator
 from wakelog.model import clock
 from wakelog.model import events as ev
 from wakelog.model.errors import StorageError, Tampered, WakelogError
+from wakelog.model.outages import Unreachable
 from wakelog.model.rows import STORE_CHAIN, RunRow, Tombstone, digest_of
 from wakelog.storage.appender import Appender
 from wakelog.storage.interfaces import Erasure
@@ -54,6 +56,13 @@ class Pruning:
             self.files += len(due.files)
             self.file_bytes += sum(file.number for file in due.files)
 
+    def add(self, batch: "Pruning") -> None:
+        for run_id, classes in batch.runs.items():
+            self.runs.setdefault(run_id, []).extend(classes)
+        self.files += batch.files
+        self.file_bytes += batch.file_bytes
+        self.tracked += batch.tracked
+
 
 class Pruner:
     def __init__(self, settings: Settings) -> None:
@@ -89,12 +98,18 @@ class Pruner:
         def delete(blob: str) -> None:
             result.freed_bytes += self._storage.blobs.delete(blob)
 
+        def record() -> bool:
+            work = partial(self._record_batch, now, leaving, result)
+            batch, did_work = self._journal.atomically(work)
+            result.add(batch)
+            return did_work
+
         def shrink() -> bool:
             result.freed_bytes += (freed := self._cleanup.shrink_some())
             return freed > 0
 
         phases: list[Callable[[], bool]] = [
-            lambda: self._journal.atomically(lambda: self._record_batch(now, leaving, result)),
+            record,
             self._cleanup.erase_some,
             lambda: self._cleanup.collect_some(delete),
             shrink,
@@ -112,11 +127,15 @@ class Pruner:
     def _examine(self, row: RunRow, now: datetime, result: Pruning) -> Due | None:
         try:
             return expiry.examine(self._storage, row, now)
+        except Unreachable:
+            raise
         except (StorageError, Tampered) as error:
             result.problems[row.id] = str(error)
             return None
 
-    def _record_batch(self, now: datetime, leaving: str | None, result: Pruning) -> bool:
+    def _record_batch(
+        self, now: datetime, leaving: str | None, result: Pruning
+    ) -> tuple[Pruning, bool]:
         for run_id in self._cleanup.take_outdated():
             if row := self._journal.row(run_id):
                 expiry.look_again(self._storage, row, now)
@@ -127,14 +146,12 @@ class Pruner:
             if due := self._examine(row, now, result):
                 tombstones += self._expire(due, now)
                 batch.count(due)
-                result.count(due)
             if time.monotonic() > deadline:
                 break
         batch.tracked = self._journal.tracked.delete_expired(now, _BATCH_TRACKED)
-        result.tracked += batch.tracked
         if batch.runs or batch.tracked:
             self._sum_up(batch, tombstones)
-        return bool(rows or batch.tracked)
+        return batch, bool(rows or batch.tracked)
 
     def _sum_up(self, batch: Pruning, tombstones: list[Tombstone]) -> None:
         event = ev.StorePruned(

@@ -14,11 +14,13 @@ from wakelog.engine.operations import operator
 from wakelog.evidence.verify import Verification, verify_store
 from wakelog.model import events as ev
 from wakelog.model.errors import Conflict, KeyUnavailable, StorageError, Tampered
+from wakelog.model.extras import needs_extra
 from wakelog.storage import location
-from wakelog.storage.files import FileBlobs, chunks_of, sync_folder, write_synced
+from wakelog.storage.files import FileBlobs, sync_folder, write_synced
+from wakelog.storage.interfaces import Blobs
 from wakelog.storage.keys import load_key
 from wakelog.storage.settings import Settings
-from wakelog.upkeep import backup_folder as layout
+from wakelog.upkeep import backup_layout as layout
 
 
 @dataclass(frozen=True)
@@ -48,67 +50,82 @@ class Drill:
         return self.problem is None
 
 
-def restore(given: Path, to: Path, partial: bool) -> Restored:
+def restore(given: Path | str, to: Path | str, partial: bool) -> Restored:
     backup = layout.choose(given)
     try:
-        manifest = _manifest(backup)
-        lost = _unpack(backup, manifest, to, partial)
+        manifest = backup.manifest()
+        lost = (
+            _unpack(backup, to, partial) if isinstance(to, Path) else _upload(backup, to, partial)
+        )
     except Tampered as error:
         raise Tampered(f"The backup {backup} cannot be restored. {error}") from None
     with _opened(to) as settings:
         settings.record(lambda: ev.StoreRestored(backup=str(backup), by=operator()))
+    place = settings.storage.location
     return Restored(
-        str(backup), str(to), manifest.made_at, lost, manifest.key, _key_problem(manifest)
+        str(backup), place, manifest.made_at, lost, manifest.key, _key_problem(manifest)
     )
 
 
-def _manifest(backup: Path) -> layout.Manifest:
-    if backup.name.endswith(layout.PARTIAL):
-        raise Tampered("It is incomplete: its writer did not finish.")
-    return layout.read_json(backup / layout.MANIFEST, layout.Manifest)
+def _fetch_database(backup: layout.Copy, folder: str) -> Path:
+    (copy := Path(folder, location.DATABASE_NAME)).touch(mode=0o600)
+    with copy.open("wb") as target:
+        write_synced(backup.read(copy.name), target)
+    return copy
 
 
-def _unpack(backup: Path, manifest: layout.Manifest, to: Path, partial: bool) -> list[str]:
-    """Put in place database last, so that half a store is never opened. Gives the lost blobs."""
+def _copy_blobs(backup: layout.Copy, target: Blobs, partial: bool) -> list[str]:
+    """Gives those that are lost."""
     lost = []
-    database, names = (
-        layout.checked(backup, manifest, location.DATABASE_NAME),
-        layout.blobs_of(backup),
-    )
+    for name in backup.blobs():
+        try:
+            layout.copy_blob(name, backup.shelf.blobs, target)
+        except Tampered as error:
+            if not partial:
+                raise Tampered(f"{error} With --partial, a restore goes on without it.") from None
+            lost.append(name)
+    return lost
+
+
+def _unpack(backup: layout.Copy, to: Path, partial: bool) -> list[str]:
+    """Put in place database last, so that half a store is never opened."""
     taken = Conflict(f"{to} is not empty, and a restore never overwrites. Name a new folder.")
     try:
         if to.exists() and not location.is_vacant(to):
             raise taken
         location.prepare(to, create=True)
-        with tempfile.TemporaryDirectory(prefix=f"{database.name}-new-", dir=to) as staging:
-            blobs, copy = Path(staging, "blobs"), Path(staging, database.name)
-            for name in names:
-                try:
-                    layout.copy_blob(name, FileBlobs(backup.parent / "blobs"), FileBlobs(blobs))
-                except Tampered as error:
-                    if not partial:
-                        raise Tampered(
-                            f"{error} With --partial, a restore goes on without it."
-                        ) from None
-                    lost.append(name)
-            copy.touch(mode=0o600)
-            with database.open("rb") as source, copy.open("wb") as target:
-                write_synced(chunks_of(source), target)
-            if (to / database.name).exists():
+        with tempfile.TemporaryDirectory(
+            prefix=f"{location.DATABASE_NAME}-new-", dir=to
+        ) as staging:
+            copy, blobs = _fetch_database(backup, staging), Path(staging, "blobs")
+            lost = _copy_blobs(backup, FileBlobs(blobs), partial)
+            if (to / copy.name).exists():
                 raise taken
             if blobs.exists():
                 blobs.rename(to / "blobs")
                 sync_folder(to)
-            os.link(copy, to / database.name)
+            os.link(copy, to / copy.name)
         sync_folder(to)
     except OSError as error:
         raise StorageError(f"Cannot restore to {to}: {error.strerror}.") from None
     return lost
 
 
+def _upload(backup: layout.Copy, url: str, partial: bool) -> list[str]:
+    with needs_extra("postgres"):
+        from wakelog.storage.postgres.opening import create_from
+    try:
+        with tempfile.TemporaryDirectory(prefix="wakelog-restore-") as staging:
+            copy, blobs = _fetch_database(backup, staging), location.blobs_setting()
+            return create_from(copy, url, blobs, lambda kept: _copy_blobs(backup, kept, partial))
+    except OSError as error:
+        folder = tempfile.gettempdir()
+        raise StorageError(f"Cannot unpack the backup in {folder}: {error.strerror}.") from None
+
+
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[Settings]:
-    storage, settings = location.open_storage(folder, create=False)
+def _opened(place: Path | str) -> Iterator[Settings]:
+    storage, settings = location.open_storage(place, create=False)
     with contextlib.closing(storage.journal):
         yield settings
 
@@ -122,18 +139,18 @@ def _key_problem(manifest: layout.Manifest) -> str | None:
     return None
 
 
-def drill(given: Path, original: Settings | None) -> Drill:
+def drill(given: Path | str, original: Settings | None) -> Drill:
     backup, began = layout.choose(given), time.monotonic()
     result, store_id = Drill(str(backup)), None
     scratch = Path(tempfile.mkdtemp(prefix="wakelog-drill-"))
     try:
-        manifest = _manifest(backup)
+        manifest = backup.manifest()
         result.key, result.key_problem, store_id = (
             manifest.key,
             _key_problem(manifest),
             manifest.store,
         )
-        _unpack(backup, manifest, scratch, partial=False)
+        _unpack(backup, scratch, partial=False)
         with _opened(scratch) as settings:
             found = verify_store(settings.storage, None)
     except (Tampered, KeyUnavailable) as error:

@@ -1,5 +1,6 @@
 """Who is asking, and whether they may."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeAlias
 
@@ -29,7 +30,7 @@ def _unknown() -> HTTPException:
 
 async def _identify(request: Request, service: Served, bearer: _Bearer) -> Token:
     secret = bearer.credentials if bearer else request.cookies.get(service.cookie, "")
-    token = service.store.tokens.identify(secret)
+    token = await asyncio.to_thread(service.store.tokens.identify, secret)
     if not token or token.once:
         raise _unknown()
     if not (bearer or request.method == "GET" or "origin" in request.headers):

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi.responses import RedirectResponse, Response, StreamingResponse
 from itsdangerous import BadData
 
 import wakelog
@@ -15,6 +15,7 @@ from wakelog.web.api import Json
 from wakelog.web.service import RunId, Served, Service
 
 LINK_SECONDS = 300
+_DIRECT_SECONDS = 60
 # These cannot hold a script. All else is a download, HTML and SVG above all.
 _IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 
@@ -51,14 +52,20 @@ def list_evidence(token: Reader, run_id: RunId, service: Served) -> Json:
 
 
 @router.get("/files/{signed}", response_class=StreamingResponse)
-def read_file(signed: str, service: Served) -> StreamingResponse:
-    """It needs no token, so that any program can open it. The read is recorded as its owner's."""
+def read_file(signed: str, service: Served, direct: bool = False) -> Response:
+    """It needs no token, so that any program can open it. The read is recorded as its owner's.
+
+    With `direct`, a plain file in object storage is a redirect to a presigned URL.
+    """
     try:
         run_id, seq, token_id = service.signer.loads(signed, max_age=LINK_SECONDS)
         [token] = (it for it in service.store.tokens.all() if it.id == token_id)
     except (BadData, ValueError):
         raise HTTPException(403, "This link is wrong or has expired. Ask for a new one.") from None
     file = find(service.store, run_id, seq)
+    if url := direct and file.link(_DIRECT_SECONDS):
+        service.store._record_read(token.person, file)
+        return RedirectResponse(url)
     chunks, image = service.store._read_as(token.person, file), image_type(file)
     name = quote(PurePosixPath(file.name).name, safe="", errors="replace")
     headers = {

@@ -4,7 +4,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from wakelog.model import outages
+
 MAX_BODY_BYTES = 8 << 20
+_OUTAGE_SECONDS = 3  # then the answer is 503
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -45,4 +48,5 @@ class Guard:
             await JSONResponse({"error": refusal[1]}, refusal[0])(scope, receive, with_headers)
         else:
             scope["path"] = scope["raw_path"].decode("latin-1")  # a run's id may hold a slash
-            await self._app(scope, receive, with_headers)
+            with outages.wait_until(lambda seconds: seconds > _OUTAGE_SECONDS):
+                await self._app(scope, receive, with_headers)

@@ -11,7 +11,9 @@ from hashlib import sha256
 from typing import Any, TypeVar
 
 from wakelog.engine import operations
+from wakelog.engine.calls.repeats import unmatched_in
 from wakelog.engine.ending import Ending, capture_failure
+from wakelog.engine.enqueuing import enqueue
 from wakelog.engine.execution import Execution
 from wakelog.engine.opening import Intent, open_run
 from wakelog.engine.plan import rehearse
@@ -21,14 +23,18 @@ from wakelog.engine.waits import Wait
 from wakelog.engine.workflow import reuse
 from wakelog.engine.workflow.definition import Workflow, check_workflow
 from wakelog.engine.workflow.guard import unguarded
-from wakelog.engine.workflow.replay import Replay, ask, current_replay
+from wakelog.engine.workflow.replay import Replay, ask, current_branch, current_replay
 from wakelog.engine.workflow.request import Request
 from wakelog.model import clock
 from wakelog.model import events as ev
 from wakelog.model.budget import Spent
 from wakelog.model.errors import Busy, StepError, UnreadableValue, UsageError, summarize
 from wakelog.model.history import CallRecord
+from wakelog.model.names import check_name
+from wakelog.model.queues import DEFAULT_QUEUE
+from wakelog.model.rows import RunRow
 from wakelog.model.values import Captured, capture, rebuild, same_value
+from wakelog.storage.appender import Appender
 
 T = TypeVar("T")
 
@@ -47,13 +53,15 @@ class _Child(Request):
     _id = ""
     _since: int | None = None
     _execution: Execution | None = None
-    _entered = False
+    _entered = _is_watching = False
     # Of the child's spending, what the parent's tally and the parent's journal hold.
     _counted = _reported = Spent()
 
-    def __init__(self, workflow: Workflow[..., Any], arguments: Captured) -> None:
+    def __init__(
+        self, workflow: Workflow[..., Any], arguments: Captured, queue: str | None
+    ) -> None:
         super().__init__(workflow.name, arguments)
-        self._workflow = workflow
+        self._workflow, self._queue = workflow, queue
         self._context = contextvars.copy_context()
 
     def _intent(self, replay: Replay, **changes: Any) -> Intent:
@@ -61,13 +69,13 @@ class _Child(Request):
             replay.intent,
             arguments=rebuild(self.arguments.tree, replay.classes, self, "arguments"),
             at=None,
-            budget=None,
             admits=None,
+            is_limited=False,
             until="idle",
             parent=replay.log.run_id,
             gates=self.branch.gates,
             depth=replay.intent.depth + 1,
-            **{"since": self._since, "revive": True, **changes},
+            **{"since": self._since, "revive": True, "budget": None, **changes},
         )
 
     def _rehearse(self, replay: Replay, start: ev.CallStarted, *, handled: bool) -> Replay | None:
@@ -118,14 +126,16 @@ class _Child(Request):
 
     def wake(self, live: Execution) -> None:
         live.stop_waiting(self)
-        live.spawn(self, self.branch.limits, self._run, self._context)
+        live.spawn(self, () if self.keeps_slots else self.branch.limits, self._run, self._context)
 
     async def _run(self, live: Execution) -> None:
+        self.keeps_slots = False
         try:
             if not (self.withdrawn or self.unwanted or live.winding_down):
                 await self._begin(live)
-                while not self.unwanted and await self._execute(live):
-                    pass
+                if self.unwanted or not self._is_left_to_workers(live):
+                    while not self.unwanted and await self._execute(live):
+                        pass
             if self.unwanted and not (self.withdrawn or self.answered):
                 self._wind_up(live)
         except asyncio.CancelledError:
@@ -149,12 +159,73 @@ class _Child(Request):
             return
         await live.committed()
 
+    def _is_left_to_workers(self, live: Execution) -> bool:
+        """If so, it has been queued, looked at or concluded."""
+        storage = live.runtime.storage
+        row = None if self._entered else storage.journal.row(self._id)
+        if not (row or self._entered) and (queue := self._chosen_queue(live)):
+            arguments = rebuild(self.arguments.tree, live.replay.classes, self, "arguments")
+            place: dict[str, Any] = {"queue": queue, "priority": live.history.created.priority}
+            place |= {"parent": live.log.run_id, "since": self._since}
+            live.recorder.check_lease()
+            enqueue(
+                storage,
+                self._id,
+                self._workflow,
+                arguments,
+                budget=live.tally.left(Spent()),
+                **place,
+            )
+            row = storage.journal.row(self._id)
+        if not (row and row.queue) or (not self._is_watching and self._takes_back(live, row)):
+            return False
+        self._is_watching, live.queued_children[self._id] = True, self
+        if row.stop_seq and row.status in ev.FINISHED:
+            self._count(live, Spent(row.usd, row.tokens, row.calls))
+            self._report_spending(live)
+            self._conclude(live, _ending_of(live, row))
+            return True
+        if is_blocked := row.status == "blocked":
+            reason = f"In child run {row.id}: {row.reason}"
+        else:
+            reason = f'{self} waits for child run {row.id}, in queue "{row.queue}".'
+        self.keeps_slots = True
+        live.wait(self, Wait(reason, blocked=is_blocked))  # until a `run.woken`
+        return True
+
+    def _chosen_queue(self, live: Execution) -> str | None:
+        branch, spreads = self.branch, live.intent.spreads
+        # What a parent shares with its children in memory must not be needed.
+        is_free = not (branch.gates or branch.limits or live.tally.left(Spent()))
+        if not (self._queue or (spreads and branch.parent and is_free and spreads(self._workflow))):
+            return None
+        if unmatched_in(live.replay):
+            return None  # only here can its `once` steps be compared with those
+        return self._queue or live.history.created.queue or DEFAULT_QUEUE
+
+    def _takes_back(self, live: Execution, row: RunRow) -> bool:
+        """Like any queued run, one that is resumed or redone runs where that was asked for."""
+        record = self.record
+        created = Appender(live.runtime.storage, row.id).event_at(1)
+        is_redone = isinstance(created, ev.RunCreated) and created.since != self._since
+        is_retried = bool(record and record.last_failure)
+        is_resumed = (
+            live.intent.explicit and row.status != "queued" and not ownership.has_live_owner(row)
+        )
+        return is_redone or is_retried or is_resumed or bool(self.branch.gates)
+
+    def _count(self, live: Execution, spent: Spent) -> None:
+        """What the child spent before a crash, or on its own, counts against the budget too."""
+        live.tally.add(*_minus(spent, self._counted))
+        self._counted = spent
+
     def _open(self, live: Execution, log: RunLog) -> Execution | None:
         history, first, self._entered = log.history, not self._entered, True
         cancelled_alone = history.cancel is not None and not history.cancel.through_parent
         tried_before = self.record is not None and self.record.last_failure is not None
         intent = self._intent(
             live.replay,
+            budget=live.tally.left(self._counted) if log.exists and history.created.queue else None,
             explicit=live.intent.explicit and first,
             retry_failed=live.intent.retry_failed and first,
             revive=not cancelled_alone
@@ -174,9 +245,7 @@ class _Child(Request):
         except Busy as error:
             self._wait(live, Wait(f"{self} waits: {error}"))
             return False
-        # What the child spent before a crash, or on its own, counts against the budget too.
-        live.tally.add(*_minus(log.history.spent, self._counted))
-        self._counted = log.history.spent
+        self._count(live, log.history.spent)
         try:
             if execution:
                 execution.parent = live
@@ -289,6 +358,18 @@ class _Child(Request):
             operations.cancel_tree(live.runtime.storage, self._id, by, through_parent=True)
 
 
+def _ending_of(live: Execution, row: RunRow) -> Ending:
+    reader = Appender(live.runtime.storage, row.id)
+    stop, owner = reader.event_at(row.stop_seq or 0), f"Run {row.id}"
+    assert isinstance(stop, ev.RunStopped)
+    end = Ending(stop)
+    if row.status == "succeeded":
+        end.value = rebuild(reader.payloads.read(stop.payload), live.replay.classes, owner)
+    elif row.status == "failed":
+        end.error = rebuild(reader.payloads.read(stop.payload)["error"], live.replay.classes, owner)
+    return end
+
+
 def _minus(total: Spent, part: Spent) -> Spent:
     return total.plus(-part.usd, -part.tokens, -part.calls)
 
@@ -310,11 +391,19 @@ def _gives_the_same(inner: Replay, record: CallRecord, replay: Replay) -> bool:
 
 @unguarded
 def child(
-    workflow: Workflow[..., T], args: Mapping[str, Any] | None = None
+    workflow: Workflow[..., T], args: Mapping[str, Any] | None = None, queue: str | None = None
 ) -> Coroutine[Any, Any, T]:
-    """Run another workflow as a run of its own, and give its result or raise its failure."""
+    """Run another workflow as a run of its own, and give its result or raise its failure.
+
+    With `queue`, a worker of that queue runs it, and the parent waits without holding one.
+    """
     replay = current_replay("wakelog.child()")
     if replay.intent.depth >= MAX_DEPTH:
         raise UsageError(f"Child runs can be nested {MAX_DEPTH} deep at most.")
     arguments = check_workflow(workflow).capture_arguments(args or {}, replay.classes)
-    return ask(_Child(workflow, arguments))
+    if queue is not None and check_name(queue, "A queue's name") and current_branch(replay).gates:
+        raise UsageError(
+            "A child in a queue cannot act under its parent's approval or unchanged block. Leave "
+            "out queue=, or ask for the approval inside the child."
+        )
+    return ask(_Child(workflow, arguments, queue))

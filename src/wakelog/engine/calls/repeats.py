@@ -15,8 +15,7 @@ class Found(NamedTuple):
     record: CallRecord
 
 
-def possible_repeat(request: Request, replay: Replay) -> Found | None:
-    """The unmatched record most like `request`, unless a person has decided on them all."""
+def unmatched_in(replay: Replay) -> list[tuple[RunLog, CallRecord]]:
     family = replay.intent.family
     if family.once_calls is None:
         family.once_calls = _once_calls(replay)
@@ -28,6 +27,12 @@ def possible_repeat(request: Request, replay: Replay) -> Found | None:
     ]
     # A matched record stays matched, so later calls need not look at it again.
     family.once_calls = [(log, record.start.call) for log, record in unmatched]
+    return unmatched
+
+
+def possible_repeat(request: Request, replay: Replay) -> Found | None:
+    """The unmatched record most like `request`, unless a person has decided on them all."""
+    family, unmatched = replay.intent.family, unmatched_in(replay)
     if not unmatched:
         return None
     decisions = {
@@ -72,8 +77,10 @@ def _once_calls(replay: Replay) -> list[tuple[RunLog, int]]:
         return logs[run_id]
 
     root = replay.log
-    while root.history.created.parent:
-        root = load(root.history.created.parent)
+    while parent := root.history.created.parent:
+        if root.history.created.queue and parent not in logs:
+            break  # its parent looked before it queued it
+        root = load(parent)
     runs = [root]
     for log in runs:
         runs += [child for child in map(load, log.history.child_calls) if child.exists]

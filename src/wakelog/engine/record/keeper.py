@@ -1,18 +1,20 @@
 """The thread that looks after a store's live runs, however busy their event loops are."""
 
 import contextlib
+import itertools
 import threading
 
 from wakelog.engine.record.recorder import Recorder
+from wakelog.model import outages
 from wakelog.model.errors import StorageError
-from wakelog.storage.interfaces import Vault
+from wakelog.storage.interfaces import Storage
 
 _TICK_SECONDS = 0.04
 
 
 class Keeper:
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, storage: Storage) -> None:
+        self._vault, self._poll_seconds = storage.vault, storage.journal.poll_seconds
         self._recorders: set[Recorder] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -33,18 +35,21 @@ class Keeper:
         self._closed.set()
 
     def _keep(self) -> None:
-        while True:
+        ticks_per_look = round(self._poll_seconds / _TICK_SECONDS)
+        for tick in itertools.count(1):
             closed = self._closed.wait(_TICK_SECONDS)
             with self._lock:
                 recorders = list(self._recorders)
                 if not recorders:
                     self._thread = None
                     return
-            with contextlib.suppress(StorageError):  # the runs will meet it themselves
-                self._vault.refresh()
+            if looks := tick % ticks_per_look == 0:
+                # The runs will meet an error themselves.
+                with contextlib.suppress(StorageError), outages.wait_until(lambda _: True):
+                    self._vault.refresh()
             for recorder in recorders:
                 if closed:
                     self.remove(recorder)
                     recorder.fail_as_closed()
                 else:
-                    recorder.tick()
+                    recorder.tick(looks=looks)

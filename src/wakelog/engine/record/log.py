@@ -43,7 +43,10 @@ class RunLog(Appender):
 
     def completed(self, stop: RunStopped) -> RunStopped:
         """Expiry is fixed as soon as the outcome is known. A child's is that of its root."""
-        stop.setbacks = self.history.setbacks
+        stop.setbacks, created = self.history.setbacks, self.history.created
+        if created.parent and created.queue:  # a wait is news only if the parent heard of a block
+            is_news = stop.status == "waiting" and self.history.was_blocked
+            stop.for_parent = is_news or stop.status in (*FINISHED, "blocked")
         if stop.status in FINISHED and not self.history.created.parent:
             overrides = self.history.workflow.retention
             periods = retention.in_force(self.storage.vault.policy, overrides)

@@ -4,12 +4,14 @@ Others may append too (a signal, a cancel, a decision). The owner then finds its
 reads what they wrote and chains its own events after it. So there is one journal and no side table.
 """
 
+import contextvars
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
 from wakelog.engine.record.log import RunLog
+from wakelog.model.clock import Stopwatch
 from wakelog.model.errors import LeaseLost, StorageError, WakelogError
 from wakelog.model.events import Event, RunStopped
 from wakelog.model.values import Captured
@@ -23,7 +25,9 @@ _RETRY_PAUSES_SECONDS = (0.1, 0.3, 1.0)
 class Recorder:
     """`add` and `committed` belong to the run's event loop; `flush` and `tick` take any thread."""
 
-    def __init__(self, log: RunLog, owner: str, lease_seconds: float, claimed_at: float) -> None:
+    def __init__(
+        self, log: RunLog, owner: str, lease_seconds: float, claimed_at: Stopwatch
+    ) -> None:
         self.log = log
         self.owner = owner
         self.committed: deque[Event] = deque()  # not yet applied to the history
@@ -36,6 +40,7 @@ class Recorder:
         self._pending_since = 0.0
         self._lock = threading.Lock()
         self._stopped = False
+        self._context = contextvars.copy_context()
 
     def add(self, event: Event, value: Captured | None = None) -> None:
         """Queue an event. Without a `value`, this too is safe from any thread."""
@@ -77,18 +82,20 @@ class Recorder:
         """Called before every attempt, so that a process thawed after a takeover starts nothing."""
         if self.error:
             raise self.error
-        # The wall clock, because a monotonic one stands still while a laptop sleeps.
-        if not 0 <= time.time() - self._renewed_at < self._lease_seconds * 0.75:
+        if self._renewed_at.seconds() >= self._lease_seconds * 0.75:
             self._renew()
 
-    def tick(self) -> None:
-        """The keeper's round: renew the lease, send late events and look for news."""
+    def tick(self, *, looks: bool) -> None:
+        """The keeper's round: renew the lease, send late events and maybe look for news."""
+        self._context.run(self._tick, looks)  # so that it waits out an outage as the run would
+
+    def _tick(self, looks: bool) -> None:
         if self._stopped or self.error:
             return
         try:
-            if not 0 <= time.time() - self._renewed_at < self._lease_seconds / 4:
+            if self._renewed_at.seconds() >= self._lease_seconds / 4:
                 self._renew()
-            if self._lock.acquire(blocking=False):
+            if (looks or self._pending) and self._lock.acquire(blocking=False):
                 try:
                     self._exchange()
                 finally:
@@ -116,7 +123,7 @@ class Recorder:
             self.committed += self.log.follow(entries)
 
     def _renew(self) -> None:
-        asked_at = time.time()
+        asked_at = Stopwatch()
         if not self._journal.renew_if_owner(self.log.run_id, self.owner, self._lease_seconds):
             raise LeaseLost(f"Another process has taken over run {self.log.run_id}.")
         self._renewed_at = asked_at

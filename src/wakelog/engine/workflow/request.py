@@ -29,6 +29,7 @@ class Request:
     withdrawn = False  # the workflow no longer waits for it
     reused = False
     records_inputs = True
+    keeps_slots = False  # while it waits, since its work goes on elsewhere
     # If so, a cancellation waits until the call's outcome is known, and `unwanted` is set.
     settles_before_cancel = False
     unwanted = False

@@ -1,6 +1,7 @@
-"""How the model's rows are spelled in SQLite."""
+"""How the model's rows are spelled in SQL."""
 
 import functools
+from collections.abc import Sized
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
@@ -11,10 +12,20 @@ Row = TypeVar("Row", RunRow, Tracked)
 
 NOW = "unixepoch('subsec')"
 KEY = "(SELECT key FROM runs WHERE id = ?)"
-SELECT_RUNS = f"SELECT {', '.join(RunRow._fields[:-1])}, lease_until - {NOW} FROM runs"
+LEASE_LEFT = f"lease_until - {NOW}"
+SELECT_RUNS = f"SELECT {', '.join(RunRow._fields[:-1])}, {LEASE_LEFT} FROM runs"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+
+
+def marks(values: Sized, each: str = "?") -> str:
+    """For `IN (...)`, which must not be empty."""
+    return ", ".join([each] * len(values)) or each.replace("?", "NULL")
+
+
+def at_most(limit: int | None) -> int:
+    return 1 << 62 if limit is None else limit
 
 
 def to_column(value: Any) -> Any:

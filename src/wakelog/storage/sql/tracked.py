@@ -1,17 +1,18 @@
-"""The rows of tracked runs, in SQLite."""
+"""The rows of tracked runs."""
 
-import json
 from collections.abc import Collection
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from wakelog.model.retention import FOREVER
 from wakelog.model.tracked import Tracked
-from wakelog.storage.sqlite_rows import from_columns, to_column, to_time
+from wakelog.storage.sql.journal import SqlJournal
+from wakelog.storage.sql.rows import from_columns, marks, to_column, to_time
 
-if TYPE_CHECKING:
-    from wakelog.storage.sqlite import SqliteJournal
-
-_PUT = f"REPLACE INTO tracked VALUES ({', '.join('?' * len(Tracked._fields))})"
+_PUT = f"""
+    INSERT INTO tracked VALUES ({marks(Tracked._fields)}) ON CONFLICT (platform, instance_id)
+    DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in Tracked._fields[2:])}
+"""
 _DELETE_EXPIRED = """
     DELETE FROM tracked WHERE (platform, instance_id) IN (
         SELECT platform, instance_id FROM tracked WHERE expires_at <= ? ORDER BY expires_at LIMIT ?
@@ -24,29 +25,31 @@ _ALARMS = """
 """
 
 
-class SqliteTracked:
-    def __init__(self, journal: "SqliteJournal") -> None:
+class SqlTracked:
+    def __init__(self, journal: SqlJournal) -> None:
         self._journal = journal
 
     def _select(self, where: str, *values: Any) -> list[Tracked]:
         rows = self._journal.read(f"SELECT * FROM tracked WHERE {where}", *values)
-        return [from_columns(Tracked, row) for row in rows]
+        return [
+            from_columns(Tracked, (*row[:4], *map(_period, row[4:6]), *row[6:])) for row in rows
+        ]
 
     def get(self, platform: str, instance_id: str) -> Tracked | None:
         rows = self._select("platform = ? AND instance_id = ?", platform, instance_id)
         return rows[0] if rows else None
 
     def put(self, row: Tracked) -> None:
-        self._journal.write(_PUT, *map(to_column, row))
+        error = row.poll_error and row.poll_error.replace("\0", "\\x00")
+        self._journal.write(_PUT, *map(to_column, row._replace(poll_error=error)))
 
     def all(self, owner: str | None) -> list[Tracked]:
-        under = "?1 IS NULL OR instr(owner || '/', ?1 || '/') = 1"
-        return self._select(f"{under} ORDER BY created_at", owner)
+        under = "instr(owner || '/', ?) = 1 ORDER BY created_at"
+        return self._select(under, f"{owner}/" if owner else "")
 
     def to_poll(self, platforms: Collection[str], now: datetime, limit: int) -> list[Tracked]:
-        due = "platform IN (SELECT value FROM json_each(?)) AND poll_at <= ?"
-        names = json.dumps(list(platforms))
-        return self._select(f"{due} ORDER BY poll_at LIMIT ?", names, to_column(now), limit)
+        due = f"platform IN ({marks(platforms)}) AND poll_at <= ? ORDER BY poll_at LIMIT ?"
+        return self._select(due, *platforms, to_column(now), limit)
 
     def count_expired(self, now: datetime) -> int:
         query = "SELECT count(*) FROM tracked WHERE expires_at <= ?"
@@ -57,3 +60,8 @@ class SqliteTracked:
 
     def alarms(self) -> dict[str, datetime]:
         return {root: at for root, due in self._journal.read(_ALARMS) if (at := to_time(due))}
+
+
+def _period(stored: float | str | None) -> float | str | None:
+    """PostgreSQL holds it as text."""
+    return stored if stored is None or stored == FOREVER else float(stored)

@@ -11,7 +11,7 @@ from wakelog.model.errors import StorageError
 from wakelog.storage.files import sync_folder
 
 APPLICATION_ID = int.from_bytes(b"wklg")
-MIGRATIONS = Path(__file__).with_name("sqlite_migrations")
+MIGRATIONS = Path(__file__).with_name("migrations")
 
 _LOCK_POLL_SECONDS = 0.001  # SQLite's own back-off would starve beside a run that commits nonstop
 _LOCK_POLLS = 30_000
@@ -78,8 +78,13 @@ def snapshot(connection: apsw.Connection, to: Path) -> None:
         connection.execute("VACUUM INTO ?", (str(to),))
     except (apsw.FullError, apsw.IOError) as error:
         raise StorageError(f"Cannot write {to}: {error}.") from None
-    copy = connect(to)
-    try:  # the processes that held these belong to the original
+    disown(to)
+
+
+def disown(path: Path) -> None:
+    """Make a copy a store of its own: the processes that held its leases belong to the original."""
+    copy = connect(path)
+    try:
         copy.execute("DELETE FROM claims; UPDATE runs SET lease_until = 0 WHERE owner IS NOT NULL")
         copy.pragma("journal_mode", "wal")
     finally:

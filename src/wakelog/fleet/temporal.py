@@ -1,0 +1,163 @@
+"""Turns that come from Temporal's task queues.
+
+Only ids cross Temporal. Whether a run is due, and who owns it, is still asked of the store, so a
+turn that comes twice or too early does no harm, and one that never comes is found by the sweep.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from datetime import datetime, timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from wakelog.engine import threads
+from wakelog.engine.herald import Herald
+from wakelog.fleet.dispatch import StoreDispatcher, Turn
+from wakelog.fleet.temporal_workflow import ACTIVITY_TYPE, HEARTBEAT_SECONDS, Turns
+from wakelog.model.errors import WakelogError, summarize
+from wakelog.model.rows import WorkflowKey
+
+_SWEEP_SECONDS = 1  # also how long a due run is left to whoever should have told Temporal
+_RETELL_SECONDS = 5
+_ROOM_SECONDS = 1  # how long a turn waits at a full worker before it goes back
+_SHUTDOWN_SECONDS = 3
+
+
+class TemporalDispatcher:
+    def __init__(
+        self,
+        store: StoreDispatcher,
+        herald: Herald,
+        expected: Collection[tuple[str, WorkflowKey]],
+        slots: int,
+    ) -> None:
+        self._store, self._herald, self._expected, self._slots = store, herald, expected, slots
+        self._inbox: deque[tuple[Turn, Future[None]]] = deque()
+        self._taken: dict[Turn, Future[None]] = {}
+        self._workers: dict[str, Worker | None] = {}  # by task queue
+        self._polling: list[asyncio.Task[None]] = []
+        self._tell_at: dict[tuple[str, datetime], float] = {}
+        self._sweep_at = 0.0
+        self._on_news: Callable[[], None] = lambda: None
+
+        async def check(client: Client) -> None:
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request)
+
+        herald.connection.submit(check).result()
+
+    @contextlib.contextmanager
+    def watching(self, on_news: Callable[[], None]) -> Iterator[float]:
+        self._on_news = on_news
+        try:
+            yield _SWEEP_SECONDS / 2
+        finally:
+            with contextlib.suppress(WakelogError):  # Temporal finds out by the heartbeats
+                self._herald.connection.submit(self._shut_down, _SHUTDOWN_SECONDS).result()
+
+    def _poll(self, task_queue: str, **options: Any) -> None:
+        async def start(client: Client) -> None:
+            self._workers[task_queue] = worker = Worker(client, task_queue=task_queue, **options)
+            self._polling.append(asyncio.create_task(self._keep_polling(task_queue, worker)))
+
+        if task_queue not in self._workers:
+            self._workers[task_queue] = None
+            self._herald.connection.submit(start, None)
+
+    async def _keep_polling(self, task_queue: str, worker: Worker) -> None:
+        try:
+            await worker.run()
+        except Exception as error:
+            logging.getLogger("wakelog").error("Temporal stopped answering: %s", summarize(error))
+            await asyncio.sleep(_RETELL_SECONDS)
+            del self._workers[task_queue]  # so that the next sweep starts another
+
+    def _poll_turns(self, queue: str | None, workflow: WorkflowKey) -> None:
+        self._poll(
+            self._herald.task_queue(queue, workflow),
+            activities=[self._turn],
+            max_concurrent_activities=self._slots,
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            graceful_shutdown_timeout=timedelta(seconds=_SHUTDOWN_SECONDS),
+        )
+
+    async def _shut_down(self, _: Client) -> None:
+        await asyncio.gather(*(it.shutdown() for it in list(self._workers.values()) if it))
+
+    @activity.defn(name=ACTIVITY_TYPE)
+    async def _turn(self, run_id: str) -> float | None:
+        """Gives the seconds until the next turn. A turn that has begun is never cancelled."""
+        serving = asyncio.create_task(self._serve(run_id))
+        while not (await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS))[0]:
+            activity.heartbeat()
+        return serving.result()
+
+    async def _serve(self, run_id: str) -> float | None:
+        try:
+            if turn := await _in_thread(self._store.turn_of, run_id):
+                self._inbox.append((turn, taken := Future[None]()))
+                self._on_news()
+                await asyncio.wait([ended := asyncio.wrap_future(taken)], timeout=_ROOM_SECONDS)
+                if taken.cancel():
+                    return _ROOM_SECONDS / 10
+                await ended
+            seconds: float | None = await _in_thread(self._store.seconds_until_due, run_id)
+        except WakelogError:  # whose text is not for Temporal
+            return _RETELL_SECONDS
+        return seconds
+
+    def offers(self, room: int) -> list[Turn]:
+        if time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+            self._sweep(room)
+        turns: list[Turn] = []
+        while self._inbox and len(turns) < room:
+            turn, taken = self._inbox.popleft()
+            if taken.set_running_or_notify_cancel():
+                self._taken[turn] = taken
+                turns.append(turn)
+        return turns
+
+    def _sweep(self, room: int) -> None:
+        """Tell Temporal of what is due and has not come, although there is room for it here."""
+        self._poll(
+            self._herald.name,
+            workflows=[Turns],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_cached_workflows=0,  # so that no run is tied to a worker that may be killed
+        )
+        for queue, workflow in self._expected:
+            self._poll_turns(queue, workflow)
+        now, tell_at = time.monotonic(), {}
+        for turn in self._store.offers(room):
+            row = turn.row
+            self._poll_turns(row.queue, turn.workflow)
+            # Nobody else tells of room under a queue's limit.
+            first = now if turn.is_limited else now + _SWEEP_SECONDS / 2
+            if (at := self._tell_at.get(key := (row.id, row.updated_at), first)) <= now:
+                self._herald.tell(row)
+                at = now + (_SWEEP_SECONDS if turn.is_limited else _RETELL_SECONDS)
+            tell_at[key] = at
+        self._tell_at = tell_at
+
+    def ended(self, turn: Turn, *, is_stuck: bool | None) -> None:
+        try:
+            self._store.ended(turn, is_stuck=is_stuck)
+        finally:
+            self._taken.pop(turn).set_result(None)
+        if turn.is_limited:
+            self._sweep_at = 0
+
+
+async def _in_thread(ask: Callable[[str], Any], run_id: str) -> Any:
+    return threads.unwrap(await threads.start(asyncio.get_running_loop(), lambda: ask(run_id)))

@@ -1,0 +1,92 @@
+"""Removing what has expired from PostgreSQL, beside writers on other machines.
+
+A lock cannot cover the deletion of a blob: the connection may drop, and the lock with it, while the
+request to object storage is on its way. So a row in `deletions` is committed first, and keeps
+writers of that same content waiting until the deletion is over or long past.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from wakelog.model import outages
+from wakelog.model.clock import Stopwatch
+from wakelog.storage.sql.cleanup import (
+    CLAIM,
+    CLAIM_SECONDS,
+    COLLECTABLE,
+    IS_NAMED,
+    LAPSED,
+    SqlCleanup,
+)
+from wakelog.storage.sql.rows import NOW
+
+if TYPE_CHECKING:
+    from wakelog.storage.postgres.journal import PostgresJournal
+
+_BLOBS = 50
+_BEGIN_SECONDS = 30  # a deletion is begun, or tried again, only this soon after it was announced
+_DELETION_SECONDS = 300  # and is then taken to be under way for this long
+
+_IS_WANTED = (
+    f"SELECT {IS_NAMED} OR EXISTS (SELECT 1 FROM claims WHERE blob = ?1 AND NOT ({LAPSED}))"
+)
+
+
+class PostgresCleanup(SqlCleanup):
+    _journal: "PostgresJournal"
+
+    def _erase_events(self, run: int, after: int, end: int, whole: bool, kept: set[int]) -> None:
+        span, these = ((run << 32) + after, (run << 32) + end), "position > ? AND position <= ?"
+        if whole:
+            self._write(f"DELETE FROM events WHERE {these}", *span)
+        else:
+            erase = f"UPDATE events SET inline = NULL WHERE {these} AND inline IS NOT NULL"
+            self._write(f"{erase} AND seq <> ALL (?)", *span, list(kept))
+
+    def claim(self, blob: str, run_id: str) -> None:
+        def unless_doomed() -> bool:
+            if self._read(f"SELECT 1 FROM deletions WHERE blob = ? AND until > {NOW}", blob):
+                return False
+            self._write(CLAIM, blob, run_id, CLAIM_SECONDS)
+            return True
+
+        while not self._journal.server.transact(unless_doomed):
+            time.sleep(0.1)
+
+    def collect_some(self, delete: Callable[[str], None]) -> bool:
+        holder, began = os.urandom(8).hex(), Stopwatch()
+        candidates = f"SELECT DISTINCT blob FROM claims WHERE {COLLECTABLE} LIMIT {_BLOBS}"
+        settle = f"DELETE FROM claims WHERE blob = ? AND {LAPSED}"
+
+        def announce() -> list[str]:
+            self._write(f"DELETE FROM deletions WHERE until <= {NOW}")
+            doomed = []
+            for (blob,) in self._read(candidates):
+                if blob == "*" or self._read(_IS_WANTED, blob)[0][0]:
+                    self._write(settle, blob)
+                else:  # its claim stays meanwhile, so that a kill cannot orphan it
+                    statement = f"INSERT INTO deletions VALUES (?, ?, {NOW} + ?)"
+                    self._write(statement, blob, holder, _DELETION_SECONDS)
+                    doomed.append(blob)
+            return doomed
+
+        def is_late(_: float = 0) -> bool:
+            return began.seconds() > _BEGIN_SECONDS
+
+        if not self._read(candidates):
+            return False
+        for blob in self._journal.atomically(announce):
+            if not is_late():
+                with outages.wait_until(is_late):
+                    delete(blob)
+                self._write(settle, blob)
+            self._write("DELETE FROM deletions WHERE blob = ? AND holder = ?", blob, holder)
+        return True
+
+    def shrink_some(self) -> int:
+        return 0  # autovacuum makes the space usable again
+
+    def flush_log(self) -> bool:
+        return True  # the server's log is its operator's to keep

@@ -1,0 +1,43 @@
+"""From SQLite's spelling of a query to PostgreSQL's.
+
+Every name gets its schema, since `search_path` does not last behind a transaction pooler.
+"""
+
+import functools
+import itertools
+import re
+
+from wakelog.storage.sql.rows import LEASE_LEFT, NOW
+
+# Nobody can renew while the server is down, so after a restart each owner gets this long to do so.
+GRACE_SECONDS = 10
+
+_SINCE_1970 = "date_part('epoch', {}())"
+_WORDS = {
+    LEASE_LEFT: f"""
+        CASE WHEN lease_until > 0 THEN greatest(
+            lease_until, {_SINCE_1970.format("pg_postmaster_start_time")} + {GRACE_SECONDS}
+        ) END - {NOW}
+    """,
+    NOW: _SINCE_1970.format("statement_timestamp"),
+    "CROSS JOIN": "JOIN",
+    " LIKE ": " ILIKE ",
+}
+_OWN_NAMES = re.compile(
+    r"""
+    (?:(?<=FROM\ )|(?<=JOIN\ )|(?<=INTO\ )|(?<=UPDATE\ ))
+    (?:store|runs|events|parts|approvals|mentions|erasures|outdated|claims|tombstones|tracked
+      |chunks|deletions|receipts)\b
+    |\b(?:instr|append|take_locks)(?=\()
+    """,
+    re.VERBOSE,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def translated(query: str, schema: str) -> str:
+    for word, replacement in _WORDS.items():
+        query = query.replace(word, replacement)
+    numbers = itertools.count(1)
+    query = re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", query)
+    return _OWN_NAMES.sub(rf'"{schema}".\g<0>', re.sub(r"INDEXED BY \w+", "", query))

@@ -1,0 +1,209 @@
+"""The journal in PostgreSQL."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import psycopg
+
+from wakelog.model import clock
+from wakelog.model.chain import Entry
+from wakelog.model.outages import Unreachable, outlast
+from wakelog.model.rows import BLANK_ROW, RunRow
+from wakelog.storage.interfaces import Batch, Part
+from wakelog.storage.postgres import transfer
+from wakelog.storage.postgres.cleanup import PostgresCleanup
+from wakelog.storage.postgres.dialect import GRACE_SECONDS
+from wakelog.storage.postgres.server import Server
+from wakelog.storage.sql.journal import SqlJournal
+from wakelog.storage.sql.queues import SqlQueues
+from wakelog.storage.sql.rows import to_column
+from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, taken_over, unwrap
+from wakelog.storage.sql.tracked import SqlTracked
+
+T = TypeVar("T")
+
+# For one statement: its JSON must stay far below the 256 MB that jsonb holds.
+_ENTRIES, _PART_BYTES, _GROUP = 4000, 4 << 20, 32
+_CLOCK_SECONDS = 30
+_NOTIFIED_POLL_SECONDS = 0.5
+_SIZE = """
+    SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+    WHERE relnamespace = to_regnamespace(quote_ident(?)) AND relkind = 'r' AND relname <> 'chunks'
+"""
+
+
+class PostgresJournal(SqlJournal):
+    poll_seconds = 0.2
+
+    def __init__(self, server: Server, *, can_listen: bool) -> None:
+        self.server, self._can_listen = server, can_listen
+        self.cleanup, self.tracked = PostgresCleanup(self), SqlTracked(self)
+        self.queues = SqlQueues(self)
+        self._shared = SharedCommits(threading.Lock(), self._commit_group)
+        self._follow_clock()
+
+    def _follow_clock(self) -> None:
+        self._clock_read_at, asked_at = clock.Stopwatch(), time.monotonic()
+        now: datetime = self.server.execute("SELECT clock_timestamp()")[0][0]
+        clock.follow(self, now, asked_at)
+
+    def close(self) -> None:
+        clock.stop_following(self)
+        self.server.close()
+
+    def read(self, query: str, *values: Any) -> list[Any]:
+        if self._clock_read_at.seconds() > _CLOCK_SECONDS:
+            self._follow_clock()
+        return self.server.execute(query, *values)
+
+    def write(self, statement: str, *values: Any) -> list[Any]:
+        return self.server.execute(statement, *values)
+
+    def runs(self, rest: str, *values: Any) -> list[RunRow]:
+        """An outage that this process met may have kept the owners from renewing too."""
+        rows = super().runs(rest, *values)
+        if (grace := self.server.failed_at + GRACE_SECONDS - time.monotonic()) <= 0:
+            return rows
+        return [
+            row._replace(lease_seconds_left=max(row.lease_seconds_left, grace))
+            if row.lease_seconds_left is not None
+            else row
+            for row in rows
+        ]
+
+    def append_if_owner(self, batch: Batch, owner: str) -> bool:
+        """If only the reply is lost, the repeat finds the batch's own events in its place."""
+        if len(batch.entries) <= _ENTRIES and len(_by_size(batch)) <= 1:
+            return self._shared.append(batch, owner)
+        return self.server.transact(lambda: self._append(batch, owner), run_id=batch.run_id)
+
+    def _commit_group(self, group: list[Append]) -> list[Outcome]:
+        ordered = sorted(group, key=lambda it: it.batch.run_id)  # the order of their row locks
+        outcomes: dict[Append, Outcome] = {}
+        for start in range(0, len(ordered), _GROUP):
+            some = ordered[start : start + _GROUP]
+            sent = self._send([(it.batch, it.owner) for it in some])
+            outcomes.update(zip(some, sent, strict=True))
+        return [outcomes[it] for it in group]
+
+    def _send(self, batches: Sequence[tuple[Batch, str | None]]) -> list[Outcome]:
+        text = msgspec.json.encode([_as_json(*it) for it in batches]).decode()
+        rows = self.server.execute("SELECT append(?)", text)
+        pairs = zip(batches, rows, strict=True)
+        return [taken_over(batch) if done is None else done for (batch, _), (done,) in pairs]
+
+    def _append(self, batch: Batch, owner: str | None) -> bool:
+        """In pieces, inside a transaction. The first one meets the fence."""
+        first, *others = _by_size(batch) or [[]]
+        head = msgspec.structs.replace(batch, entries=batch.entries[:_ENTRIES], parts=first)
+        if not unwrap(self._send([(head, owner)])[0]):
+            return False
+        for parts in others:
+            self._send([(Batch(batch.run_id, (), parts, {}, 0), None)])
+        for start in range(_ENTRIES, len(batch.entries), _ENTRIES):
+            entries = batch.entries[start : start + _ENTRIES]
+            self._send([(Batch(batch.run_id, entries, (), {}, 0), None)])
+        return True
+
+    def append_locked(
+        self,
+        run_id: str,
+        after_seq: int,
+        decide: Callable[[RunRow | None, list[Entry]], Batch],
+        *,
+        whole_store: bool = False,
+    ) -> None:
+        sent: set[bytes] = set()
+
+        def append() -> None:
+            row = self.row(run_id)
+            later = self.entries(run_id, after_seq) if row else []
+            if any(entry.hash in sent for entry in later):
+                return  # it was committed, and only the reply was lost
+            batch = decide(row, later)
+            if batch.entries:
+                sent.add(batch.entries[-1].hash)
+                new = {} if row else BLANK_ROW | {"id": run_id}
+                self._append(msgspec.structs.replace(batch, changes=new | batch.changes), None)
+
+        self.server.transact(append, is_alone=whole_store, run_id=run_id)
+
+    def atomically(self, work: Callable[[], T]) -> T:
+        if self.server.in_transaction:
+            return self.server.transact(work, is_alone=True)
+        # Not the transaction's own id, which the server may give out again after a crash.
+        receipt, results = os.urandom(12).hex(), list[T]()
+
+        def once() -> T:
+            if not (results and self.read("SELECT 1 FROM receipts WHERE id = ?", receipt)):
+                results.append(work())
+                self.write("INSERT INTO receipts VALUES (?)", receipt)
+                self.write("DELETE FROM receipts WHERE made_at < now() - interval '7 days'")
+            return results[-1]
+
+        return self.server.transact(once, is_alone=True)
+
+    def snapshot(self, to: Path) -> None:
+        outlast(lambda: transfer.to_sqlite(self.server, to))
+
+    def size(self) -> int:
+        return int(self.read(_SIZE, self.server.address.schema)[0][0])
+
+    @contextlib.contextmanager
+    def watch(self, on_news: Callable[[], None]) -> Iterator[float]:
+        done = threading.Event()
+
+        def listen() -> None:
+            while not done.is_set():
+                with contextlib.suppress(Unreachable, psycopg.Error), self.server.connect() as it:
+                    it.execute(f'LISTEN "{self.server.address.schema}"')
+                    on_news()
+                    while not done.is_set():
+                        select.select([it.fileno()], [], [], _NOTIFIED_POLL_SECONDS)
+                        it.pgconn.consume_input()
+                        if list(iter(it.pgconn.notifies, None)):
+                            on_news()
+                done.wait(_NOTIFIED_POLL_SECONDS)
+
+        if self._can_listen:
+            threading.Thread(target=listen, name="wakelog-listener", daemon=True).start()
+        try:
+            yield _NOTIFIED_POLL_SECONDS if self._can_listen else self.poll_seconds
+        finally:
+            done.set()
+
+
+def _by_size(batch: Batch) -> list[list[Part]]:
+    pieces: list[list[Part]] = []
+    size = _PART_BYTES
+    for part in batch.parts:
+        if size >= _PART_BYTES:
+            pieces.append([])
+            size = 0
+        pieces[-1].append(part)
+        size += 100 + len(part.data or b"")
+    return pieces
+
+
+def _as_json(batch: Batch, owner: str | None) -> dict[str, Any]:
+    """As the function `append` reads it. Bytes become base64."""
+    sent: dict[str, Any] = {"run": batch.run_id, "entries": batch.entries}
+    if owner:
+        sent["owner"] = owner
+    if changes := batch.changes:
+        sent["changes"] = {column: to_column(value) for column, value in changes.items()}
+        sent["lease"] = batch.lease_seconds if changes.get("owner") else None
+        if batch.calls_for_worker or (changes.get("wake_at") and "stop_seq" in changes):
+            sent["notify"] = True
+    if batch.parts or batch.mentions or batch.approvals:
+        sent |= {"parts": batch.parts, "mentions": batch.mentions, "approvals": batch.approvals}
+        sent["blobs"] = batch.blobs
+    return sent

@@ -1,0 +1,185 @@
+"""Connections and transactions that outlast an outage.
+
+Nothing is kept in a session, neither a prepared statement nor a setting nor a lock, so any of them
+may be another server connection behind a transaction pooler.
+"""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
+
+from wakelog.model.errors import StorageError, UsageError
+from wakelog.model.outages import Unreachable, outlast
+from wakelog.storage.postgres.address import Address
+from wakelog.storage.postgres.dialect import translated
+
+T = TypeVar("T")
+Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+
+_CONNECTIONS = 8
+_POOL_NAME = "wakelog"
+# Lost connections, conflicts and shutdowns; and a standby, a cut-off and a full house.
+_PASSING = ("08", "40", "57P", "25006", "25P03", "53300")
+
+# The pool would log each failed try. An outage is reported once, with its cause, by `outlast`.
+logging.getLogger("psycopg.pool").addFilter(
+    lambda record: _POOL_NAME not in (record.args or ()) and "discarding" not in str(record.msg)
+)
+
+
+class Server:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.failed_at = -math.inf  # the latest sign of an outage, by the monotonic clock
+        self._why_not = "no connection is free"
+        self._inside = threading.local()
+        # Some are left for readers, on whom a transaction that holds a lock may be waiting.
+        self._transactions = threading.Semaphore(_CONNECTIONS - 2)
+        server = self
+
+        class Connector(Connection):
+            @classmethod
+            def connect(cls, *_: Any, **__: Any) -> Any:
+                return server.connect()
+
+        self._pool = ConnectionPool(
+            connection_class=Connector,
+            name=_POOL_NAME,
+            min_size=1,
+            max_size=_CONNECTIONS,
+            max_idle=60,
+            reconnect_timeout=0,
+            num_workers=1,
+            open=False,
+        )
+
+    def connect(self) -> Connection:
+        try:
+            connection: Connection = psycopg.connect(
+                autocommit=True,
+                prepare_threshold=None,
+                cursor_factory=psycopg.RawCursor,
+                **self.address.options,
+            )
+        except psycopg.Error as error:
+            self.failed_at, self._why_not = time.monotonic(), _cause(error)
+            raise self._unreachable(self._why_not) from None
+        self._why_not = "no connection is free"
+        connection.add_notify_handler(lambda _: None)  # or a pooler's strays would pile up
+        return connection
+
+    def open(self) -> None:
+        self._pool.open()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _unreachable(self, cause: str) -> Unreachable:
+        return Unreachable(f"The store {self.address.shown} cannot be reached: {cause}.")
+
+    def translate(self, error: psycopg.Error) -> Exception:
+        store, code = f"The store {self.address.shown}", error.sqlstate
+        if isinstance(error, PoolClosed):
+            return StorageError(f"{store} is closed.")
+        if isinstance(error, PoolTimeout):
+            return self._unreachable(self._why_not)
+        if code.startswith(_PASSING) if code else isinstance(error, psycopg.OperationalError):
+            self.failed_at = time.monotonic()
+            return self._unreachable(_cause(error))
+        if isinstance(error, psycopg.DataError) and not code:
+            return UsageError("A name or an id cannot hold a NUL character.")
+        return StorageError(f"{store} refused: {_cause(error)}.")
+
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[Connection]:
+        try:
+            connection = self._pool.getconn(timeout=1)
+            try:
+                yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.close()  # after a failover, a new one may find the primary
+                raise
+            finally:
+                if connection.pgconn.transaction_status in _OPEN:
+                    with contextlib.suppress(psycopg.Error):
+                        connection.execute("ROLLBACK")
+                self._pool.putconn(connection)
+        except psycopg.Error as error:
+            raise self.translate(error) from None
+
+    @property
+    def in_transaction(self) -> bool:
+        return getattr(self._inside, "connection", None) is not None
+
+    @contextlib.contextmanager
+    def inside(self, connection: Connection) -> Iterator[None]:
+        """Send this thread's statements to a transaction."""
+        self._inside.connection = connection
+        try:
+            yield
+        finally:
+            self._inside.connection = None
+
+    def execute(self, query: str, *values: Any) -> list[Any]:
+        """Part of this thread's transaction, or else repeated until it is answered."""
+        text = translated(query, self.address.schema)
+        if inside := getattr(self._inside, "connection", None):
+            try:
+                return _rows(inside.execute(text, values, binary=True))
+            except psycopg.Error as error:
+                raise self.translate(error) from None
+
+        def alone() -> list[Any]:
+            with self.connection() as connection:
+                return _rows(connection.execute(text, values, binary=True))
+
+        return outlast(alone)
+
+    def transact(
+        self, work: Callable[[], T], *, is_alone: bool = False, run_id: str | None = None
+    ) -> T:
+        """`work` is repeated after an outage, even if its commit went through."""
+        idle_seconds, lock = 10, "SELECT take_locks(?, ?, ?)"
+        if self.in_transaction:
+            if run_id or is_alone:
+                self.execute(lock, is_alone, run_id, self._inside.idle_seconds)
+            return work()
+
+        def attempt() -> T:
+            nonlocal idle_seconds
+            began = time.monotonic()
+            with self._transactions, self.connection() as connection, self.inside(connection):
+                self._inside.idle_seconds = idle_seconds
+                try:
+                    connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                    self.execute(lock, is_alone, run_id, idle_seconds)
+                    result = work()
+                    # COMMIT reports no error when it rolls back what `work` had let fail.
+                    if connection.execute("COMMIT").statusmessage != "COMMIT":
+                        raise StorageError(f"The store {self.address.shown} refused a commit.")
+                    return result
+                finally:
+                    if time.monotonic() - began > idle_seconds:  # slow work must get through
+                        idle_seconds *= 4
+
+        return outlast(attempt)
+
+
+_OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+
+def _rows(cursor: psycopg.Cursor[Any]) -> list[Any]:
+    return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+
+
+def _cause(error: psycopg.Error) -> str:
+    first = (error.diag.message_primary or str(error)).partition("\n")[0]
+    return " ".join(first.rpartition("failed: ")[2].removeprefix("FATAL:").split()).rstrip(".")

@@ -1,0 +1,146 @@
+"""Removing what has expired, a little at a time."""
+
+import abc
+import json
+import time
+from collections.abc import Iterator
+from datetime import datetime
+
+from wakelog.model.rows import RunRow, Tombstone
+from wakelog.storage.interfaces import Erasure
+from wakelog.storage.sql.journal import SqlJournal
+from wakelog.storage.sql.rows import KEY, NOW, at_most, marks, to_column, to_time
+
+# What one transaction may do, so that live runs wait for milliseconds.
+SECONDS = 0.02
+_ROWS = 500
+_PART_BYTES = 2 << 20
+
+CLAIM_SECONDS = 3600
+CLAIM = f"""
+    INSERT INTO claims VALUES (?, ?, {NOW} + ?)
+    ON CONFLICT (blob, holder) DO UPDATE SET until = excluded.until
+"""
+
+_EXPIRING = "expires_at IS NOT NULL AND NOT held"
+_PAUSED = f"EXISTS (SELECT 1 FROM claims WHERE blob = '*' AND until > {NOW})"
+# A frozen owner may yet commit the event that names its blob, so its claim does not lapse.
+LAPSED = f"""
+    until <= {NOW} AND NOT EXISTS (SELECT 1 FROM runs WHERE id = holder AND owner IS NOT NULL)
+"""
+COLLECTABLE = f"{LAPSED} AND NOT {_PAUSED}"
+IS_NAMED = """(
+    EXISTS (SELECT 1 FROM parts WHERE blob = ?1)
+    OR EXISTS (SELECT 1 FROM mentions WHERE kind IN ('trace', 'report') AND name = ?1)
+)"""
+_HAS_WORK = f"""
+    SELECT EXISTS (SELECT 1 FROM runs WHERE {_EXPIRING} AND expires_at <= ?1)
+        OR EXISTS (SELECT 1 FROM tracked WHERE expires_at <= ?1)
+        OR EXISTS (SELECT 1 FROM erasures)
+        OR EXISTS (SELECT 1 FROM outdated)
+        OR (EXISTS (SELECT 1 FROM claims WHERE {LAPSED}) AND NOT {_PAUSED})
+"""
+_IN_USE = """
+    SELECT blob FROM parts WHERE blob IS NOT NULL
+    UNION SELECT name FROM mentions WHERE kind IN ('trace', 'report')
+"""
+
+
+class SqlCleanup(abc.ABC):
+    def __init__(self, journal: SqlJournal) -> None:
+        self._journal, self._read, self._write = journal, journal.read, journal.write
+
+    def has_work(self, now: datetime) -> bool:
+        return bool(self._read(_HAS_WORK, to_column(now))[0][0])
+
+    def due_runs(self, now: datetime, limit: int | None) -> list[RunRow]:
+        due = f"WHERE {_EXPIRING} AND expires_at <= ? ORDER BY expires_at LIMIT ?"
+        return self._journal.runs(due, to_column(now), at_most(limit))
+
+    def next_expiry(self) -> datetime | None:
+        return to_time(self._read(f"SELECT min(expires_at) FROM runs WHERE {_EXPIRING}")[0][0])
+
+    def take_outdated(self) -> list[str]:
+        rows = self._write("DELETE FROM outdated RETURNING (SELECT id FROM runs WHERE key = run)")
+        return [run_id for (run_id,) in rows if run_id]
+
+    def queue(self, erasure: Erasure) -> None:
+        kept = list(erasure.kept_seqs), [part.hex().upper() for part in erasure.kept_parts]
+        self._write(f"DELETE FROM erasures WHERE run = {KEY} AND what = ?", *erasure[:2])
+        statement = f"INSERT INTO erasures VALUES ({KEY}, ?, ?, 0, ?, ?)"
+        self._write(statement, *erasure[:3], *map(json.dumps, kept))
+
+    def bury(self, tombstone: Tombstone) -> None:
+        for table in ("erasures", "outdated", "approvals"):
+            self._write(f"DELETE FROM {table} WHERE run = {KEY}", tombstone.id)
+        self.queue(Erasure(tombstone.id, "audit", tombstone.seq))
+        self._write("DELETE FROM runs WHERE id = ?", tombstone.id)
+        self._write("INSERT INTO tombstones VALUES (?, ?, ?, ?, ?)", *tombstone)
+
+    def erase_some(self) -> bool:
+        def work() -> None:
+            deadline = time.monotonic() + SECONDS
+            while time.monotonic() < deadline and (rows := self._read(first)):
+                self._erase(*rows[0])
+
+        first = "SELECT * FROM erasures LIMIT 1"
+        if has_work := bool(self._read(first)):
+            self._journal.atomically(work)
+        return has_work
+
+    def _erase(
+        self, run: int, what: str, up_to_seq: int, done_seq: int, kept_seqs: str, kept_parts: str
+    ) -> None:
+        this = "WHERE run = ? AND what = ?"
+        if done_seq < up_to_seq:
+            end = min(up_to_seq, done_seq + _ROWS)
+            if what in ("payloads", "audit"):
+                self._erase_events(run, done_seq, end, what == "audit", set(json.loads(kept_seqs)))
+            if what != "payloads":
+                self._erase_mentions(run, done_seq, end, None if what == "audit" else what)
+            self._write(f"UPDATE erasures SET done_seq = ? {this}", end, run, what)
+        elif what in ("trace", "report") or not self._erase_parts(run, kept_parts):
+            self._write(f"DELETE FROM erasures {this}", run, what)
+
+    @abc.abstractmethod
+    def _erase_events(self, run: int, after: int, end: int, whole: bool, kept: set[int]) -> None:
+        """Unless `whole`, only their payloads, and not those of the events in `kept`."""
+
+    def _erase_mentions(self, run: int, after: int, end: int, kind: str | None) -> None:
+        delete = """
+            DELETE FROM mentions WHERE run = ? AND seq > ? AND seq <= ? AND kind = coalesce(?, kind)
+            RETURNING kind, name
+        """
+        for found, name in self._write(delete, run, after, end, kind):
+            if found in ("trace", "report"):
+                self._let_go(name)
+
+    def _erase_parts(self, run: int, kept: str) -> bool:
+        spared = set(map(bytes.fromhex, json.loads(kept)))
+        query = "SELECT digest, length(data), blob FROM parts WHERE run = ? LIMIT ?"
+        digests, size = list[bytes](), 0
+        for digest, length, blob in self._read(query, run, _ROWS + len(spared)):
+            if digest not in spared and size <= _PART_BYTES and len(digests) < _ROWS:
+                digests.append(digest)
+                size += length or 0
+                if blob:
+                    self._let_go(blob)
+        self._write(
+            f"DELETE FROM parts WHERE run = ? AND digest IN ({marks(digests)})", run, *digests
+        )
+        return bool(digests)
+
+    def _let_go(self, blob: str) -> None:
+        self._write("INSERT INTO claims VALUES (?, '', 0) ON CONFLICT DO NOTHING", blob)
+
+    def pause_collection(self, token: str, seconds: float) -> None:
+        if seconds:
+            self._journal.atomically(lambda: self._write(CLAIM, "*", token, seconds))
+        else:
+            self._write("DELETE FROM claims WHERE blob = '*' AND holder = ?", token)
+
+    def is_paused(self) -> bool:
+        return bool(self._read(f"SELECT {_PAUSED}")[0][0])
+
+    def blobs_in_use(self) -> Iterator[str]:
+        return (name for (name,) in self._read(_IN_USE))

@@ -1,0 +1,171 @@
+"""Reading the journal and the rows that are derived from it."""
+
+import abc
+import re
+from collections.abc import Callable, Collection
+from datetime import datetime
+from typing import Any, TypeVar
+
+from wakelog.model.chain import Entry, Head
+from wakelog.model.rows import STORE_CHAIN, ApprovalRow, Mention, MentionKind, RunRow, Tombstone
+from wakelog.storage.interfaces import Part
+from wakelog.storage.sql.rows import KEY, NOW, SELECT_RUNS, at_most, from_columns, marks, to_column
+
+T = TypeVar("T")
+
+_FIRST = "((SELECT key FROM runs WHERE id = ?1) << 32)"
+SELECT_EVENTS = f"""
+    SELECT seq, body, hash, inline FROM events
+    WHERE position > {_FIRST} + ?2 AND position < {_FIRST} + {1 << 32} ORDER BY position
+"""
+_SELECT_HEADS = """
+    SELECT id, seq, hash FROM runs JOIN events ON position = (
+        SELECT max(position) FROM events WHERE position > key << 32 AND position < (key + 1) << 32
+    )
+    WHERE id <> ?
+"""
+_SELECT_MENTIONS = "SELECT id, seq, kind, name, number FROM mentions JOIN runs ON key = run"
+_SEARCHED = ("id", "workflow", "goal", "reason")
+_MATCHES = "({})".format(" OR ".join(f"{column} LIKE ? ESCAPE '\\'" for column in _SEARCHED))
+RENEW_IF_OWNER = f"UPDATE runs SET lease_until = {NOW} + ? WHERE id = ? AND owner = ? RETURNING 1"
+
+
+class SqlJournal(abc.ABC):
+    @abc.abstractmethod
+    def read(self, query: str, *values: Any) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def write(self, statement: str, *values: Any) -> list[Any]:
+        """Outside `atomically`, it must be safe to repeat."""
+
+    @abc.abstractmethod
+    def atomically(self, work: Callable[[], T]) -> T: ...
+
+    def renew_if_owner(self, run_id: str, owner: str, lease_seconds: float) -> bool:
+        return bool(self.write(RENEW_IF_OWNER, lease_seconds, run_id, owner))
+
+    def runs(self, rest: str, *values: Any) -> list[RunRow]:
+        return [from_columns(RunRow, row) for row in self.read(f"{SELECT_RUNS} {rest}", *values)]
+
+    def row(self, run_id: str) -> RunRow | None:
+        rows = self.runs("WHERE id = ?", run_id)
+        return rows[0] if rows else None
+
+    def rows(
+        self,
+        *,
+        statuses: Collection[str] | None = None,
+        parent: str | None = None,
+        prefix: str | None = None,
+        workflow: str | None = None,
+        search: str | None = None,
+        before: str | None = None,
+        updated_after: datetime | None = None,
+        only_held: bool = False,
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        filters: dict[str, tuple[object, ...]] = {"id <> ?": (STORE_CHAIN,)}
+        if statuses is not None:
+            filters[f"status IN ({marks(statuses)})"] = tuple(statuses)
+        if parent is not None:
+            filters["parent = ?"] = (parent,)
+        if prefix is not None:
+            filters["id >= ? AND id < ?"] = (prefix, prefix + "\U0010ffff")
+        if workflow is not None:
+            filters["workflow = ?"] = (workflow,)
+        if search is not None:
+            pattern = "%" + re.sub(r"[%_\\]", r"\\\g<0>", search) + "%"
+            filters[_MATCHES] = (pattern,) * len(_SEARCHED)
+        if before is not None:
+            filters[f"key < {KEY}"] = (before,)
+        if updated_after is not None:
+            filters["updated_at > ?"] = (to_column(updated_after),)
+        if only_held:
+            filters["held"] = ()
+        values = [value for values in filters.values() for value in values]
+        rest = f"WHERE {' AND '.join(filters)} ORDER BY key DESC LIMIT ?"
+        return self.runs(rest, *values, at_most(limit))
+
+    def counts(self) -> dict[str, int]:
+        return dict(
+            self.read("SELECT status, count(*) FROM runs WHERE status > '' GROUP BY status")
+        )
+
+    def entries(self, run_id: str, after_seq: int = 0, limit: int | None = None) -> list[Entry]:
+        rows = self.read(f"{SELECT_EVENTS} LIMIT ?3", run_id, after_seq, at_most(limit))
+        return list(map(Entry._make, rows))
+
+    def last_entry(self, run_id: str) -> Entry | None:
+        rows = self.read(f"{SELECT_EVENTS} DESC LIMIT 1", run_id, 0)
+        return Entry._make(rows[0]) if rows else None
+
+    def part(self, run_id: str, digest: bytes) -> Part | None:
+        query = f"SELECT digest, data, blob FROM parts WHERE run = {KEY} AND digest = ?"
+        rows = self.read(query, run_id, digest)
+        return Part._make(rows[0]) if rows else None
+
+    def part_digests(self, run_id: str) -> set[bytes]:
+        return {row[0] for row in self.read(f"SELECT digest FROM parts WHERE run = {KEY}", run_id)}
+
+    def approvals(
+        self, *, prefix: str | None = None, run_id: str | None = None, only_open: bool = False
+    ) -> list[ApprovalRow]:
+        filters: dict[str, tuple[str, ...]] = {"is_open" if only_open else "true": ()}
+        if prefix is not None:
+            filters["approvals.id >= ? AND approvals.id < ?"] = (prefix, prefix + "\U0010ffff")
+        if run_id is not None:
+            filters["runs.id = ?"] = (run_id,)
+        query = f"""
+            SELECT approvals.id, runs.id, call, seq, is_open FROM approvals JOIN runs ON key = run
+            WHERE {" AND ".join(filters)} ORDER BY run, seq
+        """
+        return list(map(ApprovalRow._make, self.read(query, *sum(filters.values(), ()))))
+
+    def mentions_in(
+        self, run_id: str, kind: MentionKind | None = None, after_seq: int = 0
+    ) -> list[Mention]:
+        query = f"""
+            {_SELECT_MENTIONS} WHERE id = ? AND seq > ? AND kind = coalesce(?, kind) ORDER BY seq
+        """
+        return list(map(Mention._make, self.read(query, run_id, after_seq, kind)))
+
+    def mentions_of(
+        self, kind: MentionKind, name: str, *, as_prefix: bool = False, limit: int | None = None
+    ) -> list[Mention]:
+        query = f"""
+            {_SELECT_MENTIONS} WHERE kind = ? AND name BETWEEN ? AND ?
+            ORDER BY name DESC, number DESC LIMIT ?
+        """
+        last = name + "\U0010ffff" * as_prefix
+        rows = self.read(query, kind, name, last, at_most(limit))
+        return list(map(Mention._make, rows))
+
+    def latest_values(self) -> list[Mention]:
+        query = f"""
+            {_SELECT_MENTIONS} WHERE (kind, name, number) IN (
+                SELECT kind, name, max(number) FROM mentions WHERE kind = 'value'
+                GROUP BY kind, name
+            )
+            ORDER BY name
+        """
+        return list(map(Mention._make, self.read(query)))
+
+    def tombstone(self, run_id: str) -> Tombstone | None:
+        rows = self.read("SELECT * FROM tombstones WHERE id = ?", run_id)
+        return Tombstone._make(rows[0]) if rows else None
+
+    def tombstones(self) -> list[Tombstone]:
+        return list(map(Tombstone._make, self.read("SELECT * FROM tombstones")))
+
+    def heads(self) -> dict[str, Head]:
+        return {id: Head(seq, hash) for id, seq, hash in self.read(_SELECT_HEADS, STORE_CHAIN)}
+
+    def first_defect(self) -> str | None:
+        for table in ("events", "parts", "approvals", "mentions"):
+            if self.read(f"""
+                SELECT 1 FROM {table} it WHERE NOT EXISTS (SELECT 1 FROM runs WHERE key = it.run)
+                AND NOT EXISTS (SELECT 1 FROM erasures WHERE run = it.run AND what = 'audit')
+                LIMIT 1
+            """):
+                return f"The table {table} has rows of a run that is no longer in the store."
+        return None

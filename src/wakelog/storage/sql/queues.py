@@ -1,0 +1,81 @@
+"""Finding the runs that a worker could take."""
+
+from collections.abc import Collection
+from datetime import datetime
+from itertools import chain
+
+from wakelog.model.rows import RunRow, WorkflowKey
+from wakelog.storage.sql.journal import SqlJournal
+from wakelog.storage.sql.rows import marks, to_column
+
+_IN_QUEUE = "INDEXED BY runs_in_queue WHERE status = 'queued' AND queue IS NOT NULL"
+_HAS_OWN_TURNS = "(parent IS NULL OR queue IS NOT NULL)"
+_ABOVE = "CASE WHEN queue IS NULL THEN parent END"
+# One step in the index for each queue, however long it is.
+_NAMES = f"""
+    WITH RECURSIVE names(name) AS (
+        SELECT min(queue) FROM runs {_IN_QUEUE} UNION ALL
+        SELECT (SELECT min(queue) FROM runs {_IN_QUEUE} AND queue > name) FROM names
+        WHERE name IS NOT NULL
+    )
+    SELECT name FROM names WHERE name IS NOT NULL
+"""
+# A child's news is for the run that it is taken with, unless that has had a turn since. CROSS JOIN
+# keeps the planner from starting with all the runs that wait.
+_WOKEN = f"""
+    WITH RECURSIVE woken(run, above, since, is_timer, is_child) AS (
+        SELECT key, {_ABOVE}, wake_at, wake_at <> updated_at, NOT {_HAS_OWN_TURNS}
+        FROM runs INDEXED BY runs_by_wake WHERE wake_at <= ?
+        UNION SELECT key, {_ABOVE}, since, is_timer, true FROM woken CROSS JOIN runs ON id = above
+    )
+    SELECT run FROM woken CROSS JOIN runs ON key = run
+    WHERE above IS NULL AND owner IS NULL AND status IN ('waiting', 'blocked', 'failed')
+    AND (NOT is_child OR since >= coalesce(started_at, 0))
+    AND NOT (status = 'failed' AND is_timer AND is_child)
+    UNION SELECT key FROM runs WHERE status = 'interrupted' AND {_HAS_OWN_TURNS}
+"""
+_BEST = "ORDER BY priority DESC, key LIMIT ?"
+
+
+def _is_served(workflows: Collection[WorkflowKey]) -> str:
+    return f"(workflow, module) IN (VALUES {marks(workflows, '(?, ?)')})"
+
+
+class SqlQueues:
+    def __init__(self, journal: SqlJournal) -> None:
+        self._read, self._runs = journal.read, journal.runs
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._read(_NAMES)]
+
+    def queued(self, workflows: Collection[WorkflowKey], queue: str, limit: int) -> list[RunRow]:
+        rest = f"{_IN_QUEUE} AND queue = ? AND {_is_served(workflows)} {_BEST}"
+        return self._runs(rest, queue, *chain(*workflows), limit)
+
+    def woken(
+        self,
+        workflows: Collection[WorkflowKey],
+        now: datetime,
+        limit: int,
+        *,
+        only: Collection[str] | None = None,
+        but: Collection[str] = (),
+        id: str | None = None,
+    ) -> list[RunRow]:
+        queue = "coalesce(queue, 'default')"
+        filters = [f"key IN ({_WOKEN})", "NOT pruned", _is_served(workflows)]
+        filters += [f"{queue} IN ({marks(only)})"] if only is not None else []
+        filters += [f"{queue} NOT IN ({marks(but)})"] if but else []
+        filters += ["id = ?"] if id else []
+        values = to_column(now), *chain(*workflows), *(only or ()), *but, *filter(None, [id]), limit
+        return self._runs(f"WHERE {' AND '.join(filters)} {_BEST}", *values)
+
+    def owned(self) -> list[RunRow]:
+        return self._runs(f"INDEXED BY owned_runs WHERE owner IS NOT NULL AND {_HAS_OWN_TURNS}")
+
+    def count_dequeued(self, queue: str, since: datetime) -> int:
+        query = "SELECT count(*) FROM runs WHERE queue = ? AND dequeued_at > ?"
+        return int(self._read(query, queue, to_column(since))[0][0])
+
+    def owing_parent(self, limit: int) -> list[RunRow]:
+        return self._runs("INDEXED BY runs_owing_parent WHERE owes_parent LIMIT ?", limit)

@@ -1,0 +1,227 @@
+"""The embedded journal: SQLite in WAL mode, synced at every commit."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import apsw
+import msgspec
+
+from wakelog.model.chain import Entry
+from wakelog.model.rows import RunRow
+from wakelog.storage.files import size_of_file
+from wakelog.storage.interfaces import Batch
+from wakelog.storage.sql.journal import SqlJournal
+from wakelog.storage.sql.queues import SqlQueues
+from wakelog.storage.sql.rows import KEY, NOW, to_column
+from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, taken_over, unwrap
+from wakelog.storage.sql.tracked import SqlTracked
+from wakelog.storage.sqlite import database
+from wakelog.storage.sqlite.cleanup import SqliteCleanup
+from wakelog.storage.sqlite.locks import mark_open
+
+T = TypeVar("T")
+
+_INSERT_EVENT = "INSERT INTO events VALUES ((? << 32) + ?, ?, ?, ?)"
+# The fence, for 1 to 4 entries: nothing is inserted unless the writer still owns the run.
+_INSERT_IF_OWNER = {
+    count: f"""
+        INSERT INTO events SELECT (key << 32) + column1, column2, column3, column4
+        FROM runs, (VALUES {", ".join(["(?, ?, ?, ?)"] * count)}) WHERE id = ? AND owner = ?
+    """
+    for count in range(1, 5)
+}
+_OPEN_APPROVAL = "INSERT INTO approvals VALUES (?, ?, ?, ?, true)"
+_CLOSE_APPROVALS = """
+    UPDATE approvals SET is_open = false
+    WHERE run = ?1 AND call BETWEEN coalesce(?2, 0) AND coalesce(?2, 1 << 62)
+"""
+# A key is not given out again while rows of the run that had it are still being erased.
+_NEW_KEY = """
+    1 + max(coalesce((SELECT max(key) FROM runs), 0), coalesce((SELECT max(run) FROM erasures), 0))
+"""
+
+
+class SqliteJournal(SqlJournal):
+    poll_seconds = 0.04
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._write_lock, self._read_lock = threading.Lock(), threading.Lock()
+        self._shared = SharedCommits(self._write_lock, self._commit_group)
+        self._in_transaction: int | None = None  # the thread that is inside `atomically`
+        self.cleanup, self.tracked = SqliteCleanup(self), SqlTracked(self)
+        self.queues = SqlQueues(self)
+        try:
+            if not path.exists():
+                database.create(path)
+            self._writer = database.connect(path)
+            try:
+                database.migrate(self._writer, path)
+                self._reader = database.connect(path)  # so that reads never wait for a sync
+                self._unmark = weakref.finalize(self, mark_open(path))
+            except BaseException:
+                self._writer.close()
+                raise
+        except apsw.Error as error:
+            raise database.translate(error, path) from None
+
+    def close(self) -> None:
+        with self._write_lock, self._read_lock:
+            self._unmark()
+            self._reader.close()
+            self._writer.close()
+
+    def append_if_owner(self, batch: Batch, owner: str) -> bool:
+        if not _needs_more(batch) and not self._shared.waiting and self._write_lock.acquire(False):
+            try:  # alone, and one statement: the common case, which needs no BEGIN
+                return unwrap(self._transact(self._append_fenced, batch, owner, begin=False))
+            finally:
+                self._write_lock.release()
+        return self._shared.append(batch, owner)
+
+    def _commit_group(self, group: list[Append]) -> list[Outcome]:
+        return self._transact(lambda: [self._append_fenced(it.batch, it.owner) for it in group])
+
+    def _append_fenced(self, batch: Batch, owner: str) -> Outcome:
+        writer, first = self._writer, batch.entries[: len(_INSERT_IF_OWNER)]
+        try:
+            writer.execute(_INSERT_IF_OWNER[len(first)], (*sum(first, ()), batch.run_id, owner))
+        except apsw.ConstraintError:
+            return False
+        if not writer.changes():
+            return taken_over(batch)
+        if _needs_more(batch):
+            rest = msgspec.structs.replace(batch, entries=batch.entries[len(first) :])
+            self._write(writer.last_insert_rowid() >> 32, rest)
+        return True
+
+    def append_locked(
+        self,
+        run_id: str,
+        after_seq: int,
+        decide: Callable[[RunRow | None, list[Entry]], Batch],
+        *,
+        whole_store: bool = False,
+    ) -> None:
+        def append() -> None:
+            row = self.row(run_id)
+            batch = decide(row, self.entries(run_id, after_seq) if row else [])
+            if batch.entries:
+                self._write(row and self._writer.execute(f"SELECT {KEY}", (run_id,)).get, batch)
+
+        self.atomically(append)
+
+    def atomically(self, work: Callable[[], T]) -> T:
+        if self._in_transaction == threading.get_ident():
+            return work()
+        with self._write_lock:
+            self._in_transaction = threading.get_ident()
+            try:
+                return self._transact(work)
+            finally:
+                self._in_transaction = None
+
+    def write(self, statement: str, *values: Any) -> list[Any]:
+        return self.atomically(lambda: self._writer.execute(statement, values).fetchall())
+
+    def apart(self, work: Callable[[apsw.Connection], T]) -> T:
+        """For what must not hold up this process's other readers and writers."""
+        try:
+            with contextlib.closing(database.connect(self._path)) as connection:
+                return work(connection)
+        except apsw.Error as error:
+            raise database.translate(error, self._path) from None
+
+    def _transact(self, work: Callable[..., T], *args: Any, begin: bool = True) -> T:
+        """Without `begin`, `work` must be a single statement, which commits by itself."""
+        writer = self._writer
+        try:
+            try:
+                if not begin:
+                    return work(*args)
+                writer.execute("BEGIN IMMEDIATE")
+                result = work(*args)
+                writer.execute("COMMIT")
+            except BaseException:
+                if writer.in_transaction:
+                    writer.execute("ROLLBACK")
+                raise
+        except apsw.Error as error:
+            raise database.translate(error, self._path) from None
+        return result
+
+    def _write(self, key: int | None, batch: Batch) -> None:
+        if batch.changes:
+            key = self._write_row(key, batch)
+        for change in batch.approvals:
+            if change.id:
+                self._writer.execute(_OPEN_APPROVAL, (change.id, key, change.call, change.seq))
+            else:
+                self._writer.execute(_CLOSE_APPROVALS, (key, change.call))
+        if batch.parts:
+            self._writer.executemany(
+                "INSERT INTO parts VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                [(key, *part) for part in batch.parts],
+            )
+        if batch.mentions:
+            self._writer.executemany(
+                "INSERT INTO mentions VALUES (?, ?, ?, ?, ?)",
+                [(key, *mention[1:]) for mention in batch.mentions],
+            )
+        if batch.parts or batch.mentions:
+            self.cleanup.note(batch, self._writer)
+        self._writer.executemany(_INSERT_EVENT, [(key, *entry) for entry in batch.entries])
+
+    def _write_row(self, key: int | None, batch: Batch) -> int:
+        columns, slots = list(batch.changes), ["?"] * len(batch.changes)
+        values = list(map(to_column, batch.changes.values()))
+        if "owner" in batch.changes:
+            columns.append("lease_until")
+            slots.append(f"{NOW} + ?")
+            values.append(batch.lease_seconds if batch.changes["owner"] else None)
+        names, marks = ", ".join(columns), ", ".join(slots)
+        if key is None:
+            insert = f"INSERT INTO runs ({names}, id, key) VALUES ({marks}, ?, {_NEW_KEY})"
+            self._writer.execute(insert, (*values, batch.run_id))
+            return self._writer.last_insert_rowid()
+        self._writer.execute(f"UPDATE runs SET ({names}) = ({marks}) WHERE key = ?", (*values, key))
+        return key
+
+    def read(self, query: str, *values: Any) -> list[Any]:
+        try:
+            if self._in_transaction == threading.get_ident():
+                return self._writer.execute(query, values).fetchall()
+            with self._read_lock:
+                return self._reader.execute(query, values).fetchall()
+        except apsw.Error as error:
+            raise database.translate(error, self._path) from None
+        except UnicodeDecodeError as error:
+            raise database.translate(apsw.CorruptError(str(error)), self._path) from None
+
+    def snapshot(self, to: Path) -> None:
+        self.apart(lambda connection: database.snapshot(connection, to))
+
+    def size(self) -> int:
+        return sum(map(size_of_file, self._path.parent.glob(f"{self._path.name}*")))
+
+    def watch(self, on_news: Callable[[], None]) -> contextlib.AbstractContextManager[float]:
+        return contextlib.nullcontext(self.poll_seconds)
+
+    def first_defect(self) -> str | None:
+        if (verdict := self.read("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            return f"The database is damaged: {verdict}."
+        return super().first_defect()
+
+
+def _needs_more(batch: Batch) -> bool:
+    return bool(
+        batch.changes
+        or batch.parts
+        or batch.approvals
+        or batch.mentions
+        or len(batch.entries) > len(_INSERT_IF_OWNER)
+    )

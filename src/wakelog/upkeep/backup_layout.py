@@ -1,0 +1,120 @@
+"""A place for backups: its layout, and reading one backup from it.
+
+DEST/wakelog-backups.json   whose backups these are
+DEST/blobs/                 shared by all of them
+DEST/NAME/                  wakelog.db, blobs.txt and manifest.json
+"""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from wakelog.model.errors import NotFound, StorageError, Tampered
+from wakelog.model.names import check_bucket_url
+from wakelog.model.outages import Unreachable
+from wakelog.storage.interfaces import Blobs
+from wakelog.upkeep.shelves import MANIFEST, NAME, PARTIAL, Shelf, shelf_at
+
+T = TypeVar("T")
+
+MARKER, BLOB_LIST = "wakelog-backups.json", "blobs.txt"
+FORMAT = 1
+
+
+class Marker(msgspec.Struct):
+    format: int
+    store: str
+
+
+class Manifest(Marker):
+    made_at: datetime
+    key: str | None  # the id of the key that the store uses, which is in no backup
+    files: dict[str, str]  # the SHA-256 of the other two
+
+
+class Copy(NamedTuple):
+    """One backup."""
+
+    shelf: Shelf
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.shelf.location}/{self.name}"
+
+    def manifest(self) -> Manifest:
+        if self.name.endswith(PARTIAL):
+            raise Tampered("It is incomplete: its writer did not finish.")
+        return read_json(self.shelf, f"{self.name}/{MANIFEST}", Manifest)
+
+    def read(self, file: str) -> Iterator[bytes]:
+        """Raises at the end unless the file is as it was written."""
+        expected, digest = self.manifest().files.get(file), sha256()
+        for chunk in _at_fault(self.shelf.read(f"{self.name}/{file}")):
+            digest.update(chunk)
+            yield chunk
+        if digest.hexdigest() != expected:
+            raise Tampered(f"{self}/{file} is damaged: it does not match the manifest.")
+
+    def blobs(self) -> list[str]:
+        return b"".join(self.read(BLOB_LIST)).decode().split()
+
+
+def backups_on(shelf: Shelf) -> list[Copy]:
+    """Oldest first. They are numbered, so that a wrong clock cannot reorder them."""
+    return sorted((Copy(shelf, name) for name in shelf.finished()), key=number_of)
+
+
+def number_of(backup: Copy) -> int:
+    return int(backup.name.partition("-")[0])
+
+
+def choose(given: Path | str) -> Copy:
+    """The backup that was named, or the newest in a place for them."""
+    if isinstance(given, str):
+        above, _, name = check_bucket_url(given).rpartition("/")
+        if re.fullmatch(NAME, name):
+            found = [it for it in backups_on(shelf_at(above)) if it.name == name]
+        else:
+            found = backups_on(shelf_at(given))
+    else:
+        try:
+            given = given.resolve()  # its blobs are beside it, not beside a link to it
+            given.stat()
+            if re.match(NAME, given.name) or (given / MANIFEST).exists():
+                return Copy(shelf_at(given.parent), given.name)
+            found = backups_on(shelf_at(given))
+        except OSError as error:
+            raise NotFound(f"There is no backup at {given}: {error.strerror}.") from None
+    if not found:
+        raise NotFound(f"There is no backup in {given}.")
+    return found[-1]
+
+
+def read_json(shelf: Shelf, path: str, shape: type[T]) -> T:
+    place = f"{shelf.location}/{path}"
+    try:
+        text = b"".join(_at_fault(shelf.read(path))).decode("utf-8-sig")
+        if msgspec.json.decode(text, type=Marker).format > FORMAT:
+            raise StorageError(f"{place} was written by a newer version: upgrade wakelog.")
+        return msgspec.json.decode(text, type=shape)
+    except (UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise Tampered(f"{place} is damaged: {error}.") from None
+
+
+def copy_blob(name: str, source: Blobs, target: Blobs) -> None:
+    """Raises Tampered if the fault is the source's, and StorageError if it is the target's."""
+    target.put(_at_fault(source.read(name)), lambda _: None)
+
+
+def _at_fault(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from chunks
+    except Unreachable:
+        raise
+    except StorageError as error:
+        raise Tampered(str(error)) from None
