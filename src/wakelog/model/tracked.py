@@ -1,8 +1,10 @@
 """The local row for a run that lives on another platform."""
 
 from datetime import datetime
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from wakelog.model import clock
+from wakelog.model.errors import NotFound
 from wakelog.model.retention import Period
 
 Reported: TypeAlias = Literal["running", "paused", "succeeded", "failed", "cancelled"]
@@ -22,3 +24,11 @@ class Tracked(NamedTuple):
     poll_at: datetime | None = None
     polls: int = 0  # since the last report
     poll_error: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        fields = self._asdict().items()
+        return {k: clock.iso(v) if isinstance(v, datetime) else v for k, v in fields}
+
+
+def not_tracked(platform: str, instance_id: str) -> NotFound:
+    return NotFound(f'"{instance_id}" of {platform} is not tracked, or has expired.')

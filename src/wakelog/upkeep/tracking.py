@@ -8,12 +8,11 @@ from datetime import datetime, timedelta
 from typing import Literal, Protocol, get_args
 
 from wakelog.model import clock
-from wakelog.model.chain import valid_text
-from wakelog.model.errors import NotFound, UsageError, WakelogError, did_you_mean, summarize
+from wakelog.model.errors import UsageError, WakelogError, did_you_mean, summarize
 from wakelog.model.events import FINISHED, clipped
-from wakelog.model.names import check_name
+from wakelog.model.names import check_name, printable
 from wakelog.model.retention import Retention, after, in_force, read_retention
-from wakelog.model.tracked import Reported, Tracked
+from wakelog.model.tracked import Reported, Tracked, not_tracked
 from wakelog.storage.settings import Settings
 from wakelog.upkeep.pruning import Pruner
 
@@ -22,6 +21,15 @@ _LONGEST_POLL_SECONDS = 6 * 3600  # well inside the time that platforms remember
 _SHARE_SECONDS = 0.1
 
 _log = logging.getLogger("wakelog")
+
+
+class RateLimited(WakelogError):
+    """Raised by a platform's `status`: ask it about no instance for this many seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        # Bounded, so that a wrong header can neither spin the polls nor end them for good.
+        self.until = clock.now() + timedelta(seconds=min(max(1, seconds), _LONGEST_POLL_SECONDS))
+        super().__init__(f"The platform is not asked again until {clock.stamp(self.until)}.")
 
 
 class Platform(Protocol):
@@ -38,6 +46,8 @@ class Tracking:
         self._journal = settings.storage.journal
         self._rows = self._journal.tracked
         self._platforms: dict[str, Platform] = {}
+        self._limited_until: dict[str, datetime] = {}
+        self._failing: set[str] = set()
 
     def register(self, name: str, platform: Platform) -> None:
         """Let this process poll for the outcomes that the platform fails to report."""
@@ -81,7 +91,7 @@ class Tracking:
 
         def change(old: Tracked | None, now: datetime) -> Tracked:
             if old is None:  # or a late report would bring back a row that has expired
-                raise NotFound(f'"{instance_id}" of {platform} is not tracked, or has expired.')
+                raise not_tracked(platform, instance_id)
             return (
                 old
                 if old.status in FINISHED
@@ -147,7 +157,11 @@ class Tracking:
 
     def _take_due(self, now: datetime) -> Tracked | None:
         """Back off first, so that neither another process nor a crash repeats the poll at once."""
-        for row in self._rows.to_poll(self._platforms, now, 1):
+        # The rows of a rate-limited platform stay due, and so lose no turn.
+        ready = [
+            name for name in list(self._platforms) if self._limited_until.get(name, now) <= now
+        ]
+        for row in self._rows.to_poll(ready, now, 1):
             taken = row._replace(polls=row.polls + 1, poll_at=_next_poll(now, row.polls + 1))
             self._rows.put(taken)
             return taken
@@ -158,8 +172,9 @@ class Tracking:
             status = self._platforms[row.platform].status(row.instance_id)
             known = "forgotten" if status is None else _check_status(status)
             new = self._with_status(row._replace(poll_error=None), known, clock.now())
+            self._failing.discard(row.platform)
         except Exception as error:
-            new = row._replace(poll_error=valid_text(clipped(summarize(error))))
+            new = self._with_error(row, error)
 
         def unless_overtaken() -> None:
             # A report or a restart that came while the poll was out knows better. An outcome
@@ -171,6 +186,16 @@ class Tracking:
                 self._rows.put(new)
 
         self._journal.atomically(unless_overtaken)
+
+    def _with_error(self, row: Tracked, error: Exception) -> Tracked:
+        row = row._replace(poll_error=clipped(printable(summarize(error))))
+        if row.platform not in self._failing:  # once, not for each of its rows
+            self._failing.add(row.platform)
+            _log.warning("Polling %s failed: %s", row.platform, row.poll_error)
+        if not isinstance(error, RateLimited):
+            return row
+        self._limited_until[row.platform] = error.until
+        return row._replace(polls=row.polls - 1, poll_at=error.until)
 
 
 def _check_status(status: Reported) -> Reported:
