@@ -16,20 +16,23 @@ from standardwebhooks.webhooks import Webhook
 import wakelog
 from rig import eventually, holds, sql
 from serving import FLOW, Served
-from wakelog.web import access, api, console, files, monitoring, notices
+from wakelog.web import access, api, console, files, monitoring, notices, tracking
 from wakelog.web.service import Service
 
-RIGHTS = ("view", "read", "approve", "operate", "admin")
+RIGHTS = ("view", "read", "approve", "operate", "track", "admin")
 NEEDS = {
     "nothing": "GET /health, GET /sign-in, POST /api/session, GET /files/{signed}",
     "a token": "GET /, DELETE /api/session, GET /api/openapi.json",
     "view": "GET /runs, GET /runs/R, GET /runs/R/journal, GET /metrics, GET /api/workflows, "
-    "GET /api/runs, GET /api/runs/R, GET /api/runs/R/events, GET /api/runs/R/stream",
+    "GET /api/runs, GET /api/runs/R, GET /api/runs/R/events, GET /api/runs/R/stream, "
+    "GET /api/tracking/{platform}/{instance_id}",
     "read": "GET /runs/R/why, GET /runs/R/audit, GET /runs/R/evidence, GET /runs/R/evidence/{seq}, "
     "GET /api/runs/R/why, GET /api/runs/R/audit, GET /api/runs/R/evidence",
     "approve": "GET /approvals, GET /api/approvals, POST /api/approvals/{id}/{answer}",
     "operate": "POST /api/runs, POST /api/runs/R/cancel, POST /api/runs/R/signal, "
     "POST /api/runs/R/resolve, POST /api/runs/R/hold",
+    "track": "POST /api/tracking/{platform}/{instance_id}, "
+    "POST /api/tracking/{platform}/{instance_id}/report",
     "admin": "GET /storage, GET /api/storage, POST /api/verify, POST /api/runs/R/release, "
     "GET /api/tokens, POST /api/tokens, DELETE /api/tokens/{id}",
 }
@@ -49,9 +52,8 @@ def start(served, store, run_id="r", status="waiting", workflow="release", **arg
 
 def test_every_route_against_every_right(served, store):
     needs = {route: need for need, routes in NEEDS.items() for route in routes.split(", ")}
-    routes = [
-        it for module in (access, api, console, files, monitoring) for it in module.router.routes
-    ]
+    modules = (access, api, console, files, monitoring, tracking)
+    routes = [it for module in modules for it in module.router.routes]
     assert needs.keys() == {
         f"{m} {it.path.replace('{run_id}', 'R')}" for it in routes for m in it.methods
     }
@@ -286,4 +288,4 @@ def test_schemathesis_finds_no_server_error(served, store):
         text=True,
     )
     print(ran.stdout[-3000:])
-    assert ran.returncode == 0 and re.search(r"Tested: 2\d", ran.stdout), ran.stderr
+    assert ran.returncode == 0 and re.search(r"Tested: [23]\d", ran.stdout), ran.stderr

@@ -49,7 +49,7 @@ def tokens(
     /,
     *,
     rights: Annotated[
-        str, Parameter(help="Of view,read,approve,operate,admin, or all. Default: view.")
+        str, Parameter(help="Of view,read,approve,operate,track,admin, or all. Default: view.")
     ] = "view",
     expires: Annotated[str, Parameter(help="Its life. Default: 30 days.")] = "30 days",
     store: Location = None,

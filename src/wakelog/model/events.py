@@ -21,7 +21,7 @@ CallKind: TypeAlias = Literal[
     "step", "now", "sleep", "receive", "race", "child", "approval", "latest", "publish"
 ]
 Identified: TypeAlias = Literal["os-user", "caller", "token"]
-Right: TypeAlias = Literal["view", "read", "approve", "operate", "admin"]
+Right: TypeAlias = Literal["view", "read", "approve", "operate", "track", "admin"]
 How: TypeAlias = Literal["error", "timeout", "refused", "blocked", "interrupted", "withheld"]
 EvidenceKind: TypeAlias = Literal["trace", "report"]
 DataClass: TypeAlias = Literal["trace", "report", "payloads", "audit"]

@@ -55,6 +55,7 @@ Viewer: TypeAlias = Annotated[Token, Depends(_needing("view"))]
 Reader: TypeAlias = Annotated[Token, Depends(_needing("read"))]
 Approver: TypeAlias = Annotated[Token, Depends(_needing("approve"))]
 Operator: TypeAlias = Annotated[Token, Depends(_needing("operate"))]
+Tracker: TypeAlias = Annotated[Token, Depends(_needing("track"))]
 Admin: TypeAlias = Annotated[Token, Depends(_needing("admin"))]
 
 
