@@ -3,16 +3,18 @@
 import dataclasses
 from collections import Counter
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
 import wakelog
 from wakelog.cli import output, report
 from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
+from wakelog.cli.loading import load_declared
+from wakelog.cli.progress import stdout_kept_clean
 from wakelog.faces import units
 from wakelog.model import clock
-from wakelog.model.tracked import Reported, Tracked
+from wakelog.model.tracked import Reported, Tracked, not_tracked
 
 if TYPE_CHECKING:
     from wakelog.upkeep.pruning import Pruning
@@ -45,7 +47,7 @@ def hold(
 
 @app.command(sort_key=41)
 def prune(
-    *,
+    *files: Annotated[str, Parameter(help="Files with platforms to poll first.")],
     dry_run: Annotated[bool, Parameter(help="Only say what would be deleted.")] = False,
     store: Location = None,
     json: Json = False,
@@ -54,7 +56,10 @@ def prune(
 
     Example: wakelog prune --dry-run
     """
-    with open_existing(store) as opened:
+    with stdout_kept_clean(json):
+        declared = load_declared(files)
+    with open_existing(store) as opened, stdout_kept_clean(json):
+        declared.register_platforms(opened)
         result = opened.prune(dry_run=dry_run)
     if json:
         output.print_json({"dry_run": dry_run} | dataclasses.asdict(result))
@@ -129,16 +134,13 @@ def tracking(
         elif status:
             found = [rows.report(*name, status)]
         elif not (found := list(filter(None, [rows.get(*name)]))):
-            raise wakelog.NotFound(f'"{instance}" of {platform} is not tracked, or has expired.')
+            raise not_tracked(*name)
     if json:
-        return output.print_json(list(map(_plain, found)) if action == "list" else _plain(found[0]))
+        plain = [row.as_json() for row in found]
+        return output.print_json(plain if action == "list" else plain[0])
     if not found:
         return output.say("No tracked runs.")
     return output.table(("PLATFORM", "ID", "OWNER", "STATUS", "NEXT"), list(map(_cells, found)))
-
-
-def _plain(row: Tracked) -> dict[str, Any]:
-    return {k: clock.iso(v) if isinstance(v, datetime) else v for k, v in row._asdict().items()}
 
 
 def _cells(row: Tracked) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Loading FILE.py:WORKFLOW."""
+"""Loading FILE.py:WORKFLOW, and all that a file declares."""
 
 import importlib.machinery
 import importlib.util
@@ -7,10 +7,25 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from wakelog import NotFound, Schedule, UsageError, Workflow
+from wakelog import NotFound, Platform, Schedule, Store, UsageError, Workflow
 from wakelog.model.errors import did_you_mean, summarize
+from wakelog.model.names import check_name
+
+
+class Declared(NamedTuple):
+    work: list[Workflow[..., Any] | Schedule]
+    platforms: dict[str, Platform]
+
+    @property
+    def workflows(self) -> list[Workflow[..., Any]]:
+        """With those that only a schedule names."""
+        return [it.workflow if isinstance(it, Schedule) else it for it in self.work]
+
+    def register_platforms(self, store: Store) -> None:
+        for name, platform in self.platforms.items():
+            store.tracking.register(name, platform)
 
 
 def load_workflow(target: str) -> Workflow[..., Any]:
@@ -31,9 +46,9 @@ def load_workflow(target: str) -> Workflow[..., Any]:
     raise NotFound(f"{file} {problem}.{hint}")
 
 
-def load_work(files: Iterable[str]) -> list[Workflow[..., Any] | Schedule]:
-    """The workflows and schedules that files name at their top level, alone or in a list."""
-    work: list[Workflow[..., Any] | Schedule] = []
+def load_declared(files: Iterable[str]) -> Declared:
+    """The workflows, schedules and platforms at the files' top level, alone or in a list."""
+    declared = Declared([], {})
     for file in files:
         path = _existing(file, " Name whole files, without :WORKFLOW." * (".py:" in file))
         # One file may have imported the next, whose workflows must keep their module's name.
@@ -43,13 +58,21 @@ def load_work(files: Iterable[str]) -> list[Workflow[..., Any] | Schedule]:
             if getattr(it, "__dict__", {}).get("__file__") == str(path)
         )
         named = vars(next(loaded, None) or _import(path)).values()
-        values = (
+        values = [
             it for value in named for it in (value if type(value) in (list, tuple) else [value])
-        )
-        if not (found := [it for it in values if isinstance(it, Workflow | Schedule)]):
-            raise UsageError(f"{file} has no @wakelog.workflow and no wakelog.Schedule.")
-        work += found
-    return work
+        ]
+        work = [it for it in values if isinstance(it, Workflow | Schedule)]
+        # By descent and not by shape, since many unrelated objects have a `status`.
+        platforms = [it for it in values if Platform in type(it).__mro__]
+        if not (work or platforms):
+            raise UsageError(f"{file} has no @wakelog.workflow, wakelog.Schedule or platform.")
+        declared.work.extend(work)
+        for platform in platforms:
+            what = f"The attribute `name` of the {type(platform).__name__} in {file}"
+            name = check_name(getattr(platform, "name", None), what)
+            if declared.platforms.setdefault(name, platform) is not platform:
+                raise UsageError(f'Two platforms are named "{name}". Give each its own name=.')
+    return declared
 
 
 def _existing(file: str, hint: str) -> Path:

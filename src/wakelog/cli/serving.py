@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app
-from wakelog.cli.loading import load_work
+from wakelog.cli.loading import load_declared
 from wakelog.cli.progress import stdout_kept_clean
 from wakelog.cli.working import Files, Grace, Queues, Slots, make_worker
 from wakelog.model.extras import needs_extra
@@ -36,20 +36,20 @@ def serve(
     with needs_extra("server"):
         from wakelog.web import notices, serving
     with stdout_kept_clean(json):
-        work = load_work(files)
+        declared = load_declared(files)
     hook = notices.Hook(webhook, os.environ.get(notices.SECRET_VARIABLE)) if webhook else None
     with serving.listen(host, port) as socket, wakelog.open(store) as opened:
         address = serving.address_of(socket, url)
         notifier = notices.Notifier(opened, hook, address) if hook else None
         own = [notifier.workflow] if notifier else []
-        worker = make_worker(opened, [*work, *own], queue, slots, grace, json)
+        with_own = declared._replace(work=[*declared.work, *own])
+        worker = make_worker(opened, with_own, queue, slots, grace, json)
         link = serving.first_link(opened, address)
         if json:
             output.print_json({"url": address, "sign_in": link})
         else:
             how = f"Sign in once with {link}" if link else "For a token: wakelog tokens add NAME"
             print(f"The console is at {address}\n{how}")
-        workflows = [it.workflow if isinstance(it, wakelog.Schedule) else it for it in work]
         print(end="", flush=True)
         with stdout_kept_clean(json):
-            serving.serve(opened, workflows, socket, address, worker, notifier)
+            serving.serve(opened, declared.workflows, socket, address, worker, notifier)

@@ -3,22 +3,21 @@
 import logging
 import os
 import signal
-from collections.abc import Sequence
 from json import dumps
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter
 
 import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app
-from wakelog.cli.loading import load_work, load_workflow
+from wakelog.cli.loading import Declared, load_declared, load_workflow
 from wakelog.cli.progress import stdout_kept_clean
 from wakelog.cli.running import Arguments, Limits
 from wakelog.faces.arguments import read_budget, workflow_arguments
 from wakelog.model.values import Classes
 
-Files: TypeAlias = Annotated[str, Parameter(help="Files with workflows and schedules.")]
+Files: TypeAlias = Annotated[str, Parameter(help="Files with workflows, schedules and platforms.")]
 Queues: TypeAlias = Annotated[list[str] | None, Parameter(help="Take only from these queues.")]
 Slots: TypeAlias = Annotated[int, Parameter(help="Runs at once. Default: 8.")]
 Grace: TypeAlias = Annotated[
@@ -73,9 +72,9 @@ def worker(
     if not files:
         raise wakelog.UsageError("Name the files whose workflows it may run: worker FILE.py ...")
     with stdout_kept_clean(json):
-        work = load_work(files)
+        declared = load_declared(files)
     with wakelog.open(store) as opened:
-        working = make_worker(opened, work, queue, slots, grace, json)
+        working = make_worker(opened, declared, queue, slots, grace, json)
 
         def drain(number: int, _: object) -> None:
             signal.signal(
@@ -91,7 +90,7 @@ def worker(
 
 def make_worker(
     store: wakelog.Store,
-    work: Sequence[wakelog.Workflow[..., Any] | wakelog.Schedule],
+    declared: Declared,
     queues: list[str] | None,
     slots: int,
     grace: str,
@@ -108,7 +107,12 @@ def make_worker(
 
     logging.basicConfig(format="%(message)s")
     names = queues and [name.strip() for given in queues for name in given.split(",")]
-    made = wakelog.Worker(store, *work, queues=names, slots=slots, grace=grace, on_run=tell)
-    served = sorted({it.name for it in work if isinstance(it, wakelog.Workflow)})
+    made = wakelog.Worker(
+        store, *declared.work, queues=names, slots=slots, grace=grace, on_run=tell
+    )
+    declared.register_platforms(store)
+    served = sorted({it.name for it in declared.workflows})
     output.note(f"Working on {', '.join(served) or 'upkeep alone'} for the store {store.location}.")
+    if declared.platforms:
+        output.note(f"Polling {', '.join(sorted(declared.platforms))} for tracked runs.")
     return made
