@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
             item
             for item in items
             if "location" in item.fixturenames
-            and not {"embedded", "both_stores"} & {mark.name for mark in item.iter_markers()}
+            and not {"own_store", "both_stores"} & {mark.name for mark in item.iter_markers()}
         ]
 
 
@@ -79,8 +79,9 @@ def new_postgres(service, monkeypatch):
 
     yield make
     with psycopg.connect(server, autocommit=True) as connection:
-        for schema in schemas:
-            connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+        for (name,) in connection.execute("SELECT nspname FROM pg_namespace").fetchall():
+            if name.startswith(tuple(schemas)):
+                connection.execute(f"DROP SCHEMA {name} CASCADE")
 
 
 @pytest.fixture

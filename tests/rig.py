@@ -11,6 +11,7 @@ import types
 from pathlib import Path
 
 import apsw
+import psycopg
 
 PRELUDE = """\
 import asyncio, os, signal, time
@@ -96,10 +97,26 @@ def sql(store, statement, *values):
 
 
 def holds(folder, marker):
-    """The files under a folder that have these bytes in them."""
-    return [
-        path for path in Path(folder).rglob("*") if path.is_file() and marker in path.read_bytes()
-    ]
+    """The files under a folder, and the tables that stand in for its store, with these bytes."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    found = [path for path in files if marker in path.read_bytes()]
+    is_the_store = "://" in str(folder) or Path(".wakelog").resolve().is_relative_to(
+        Path(folder).resolve()
+    )
+    if is_the_store and (url := os.environ.get("WAKELOG_STORE", "")).startswith("postgresql"):
+        server, _, schema = url.partition("?schema=")
+        with psycopg.connect(server) as connection:
+            query = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
+            for (table,) in connection.execute(query, [schema]).fetchall():
+                with connection.cursor().copy(f"COPY {schema}.{table} TO STDOUT BINARY") as rows:
+                    found += [table] * (marker in b"".join(rows))
+    return found
+
+
+def another_store(name):
+    """Where to make one more store of the kind under test."""
+    url = os.environ.get("WAKELOG_STORE", "")
+    return f"{url}_{name}" if url.startswith("postgresql") else name
 
 
 def tree(folder):

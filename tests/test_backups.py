@@ -95,6 +95,7 @@ def test_only_new_blobs_are_copied_and_old_backups_go_with_theirs(store, later):
     assert all(wakelog.drill(path).ok for path in Path("backups").glob("0*"))
 
 
+@pytest.mark.own_store
 def test_nothing_is_written_over(store, project):
     start(store, "r")
     project.cli("backup", "backups")
@@ -133,6 +134,7 @@ def test_a_damaged_backup_fails_the_drill_by_name_and_restores_nothing(store, wh
     assert set(tree("restored")) <= {".gitignore"}
 
 
+@pytest.mark.own_store
 def test_one_bad_blob_costs_only_itself(store, project):
     start(store, "first"), start(store, "second")
     store.backup("backups")

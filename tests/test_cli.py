@@ -126,7 +126,10 @@ def test_a_terminal_gets_live_progress(flow):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("resume nightlt", r'no run "nightlt" in the store .*\.wakelog\. Did you mean "nightly"'),
+        (
+            "resume nightlt",
+            r'no run "nightlt" in the store .*(\.wakelog|schema=\w+)\. Did you mean "nightly"',
+        ),
         ("resume nightly --store empty", r"no store at .*empty"),
         ("show night", "several run ids"),
         ("run flow.py:mian", 'Did you mean "main"'),

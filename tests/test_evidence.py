@@ -50,7 +50,8 @@ def test_each_attempt_keeps_its_own_tree_and_older_files_are_flagged(store):
     assert tree("back/call-1-work/attempt-2/out") == tree("out")
     assert Path("back/call-1-work/attempt-1/out/trace.zip").read_bytes() == b"1"
     assert len(blob_names(store)) == 4 and store.verify().files == 4
-    assert [path.parts[-3] for path in holds(store.location, b"from yesterday")] == ["blobs"]
+    [place] = holds(store.location, b"from yesterday")
+    assert place == "chunks" or place.parts[-3] == "blobs"
     assert sql(store, "SELECT count(*) FROM claims") == 0
 
 
@@ -89,6 +90,7 @@ def test_what_is_missing_hides_neither_a_result_nor_an_error(store):
     assert [file.state for file in store.evidence("f")] == ["missing"] * 2
 
 
+@pytest.mark.own_store
 def test_a_blob_store_that_fails_costs_the_evidence_and_not_the_result(store):
     write({"a.txt": b"a", ".wakelog/blobs": b"in the way"})
     assert run_step(store, lambda: 7, evidence="a.txt").result == 7
@@ -153,6 +155,7 @@ def test_no_name_writes_outside_the_folder_or_over_another_file(store, tmp_path)
     assert list(tree("elsewhere")) == ["keep"]
 
 
+@pytest.mark.own_store
 def test_a_damaged_file_is_left_out_by_name_and_the_rest_are_written(store):
     run_step(store, lambda: [wakelog.attach(b"first", "a"), wakelog.attach(b"second", "b")])
     holds(store.location, b"first")[0].write_bytes(b"worse")

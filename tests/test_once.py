@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import wakelog
-from rig import calls_of
+from rig import another_store, calls_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -220,14 +220,15 @@ def test_the_payment_example_killed_at_every_commit_point_never_charges_twice(pr
         if __name__ == "__main__":
             import sys
             die_at_commit_point(int(sys.argv[1]))
-            with wakelog.open(f"store{{sys.argv[1]}}") as store:
+            with wakelog.open(sys.argv[2]) as store:
                 drive(store, Path(f"ledger{{sys.argv[1]}}"))
     """
     project.write((EXAMPLES / "payment.py").read_text() + textwrap.dedent(script))
     drive, endings = project.load().drive, set()
     for point in range(100):
-        status, ledger = project.python("flow.py", point).wait(), Path(f"ledger{point}")
-        with wakelog.open(f"store{point}") as store:
+        place, ledger = another_store(f"store{point}"), Path(f"ledger{point}")
+        status = project.python("flow.py", point, place).wait()
+        with wakelog.open(place) as store:
             run = drive(store, ledger)
             assert store.verify().ok
         charges = list(map(json.loads, ledger.read_text().splitlines())) if ledger.exists() else []

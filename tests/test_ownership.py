@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import wakelog
-from rig import calls_of, eventually, types_of
+from rig import another_store, calls_of, eventually, types_of
 from wakelog.model import clock
 
 WORK = """
@@ -41,7 +41,7 @@ def work(project):
 
 def hold_in_step_one(work, lease):
     work.set("hold 1")
-    process = work.python("flow.py", ".wakelog", lease)
+    process = work.python("flow.py", work.store.location, lease)
     eventually(lambda: work.has_noted("1"))
     return process
 
@@ -198,8 +198,8 @@ def test_a_kill_before_and_after_every_commit_loses_nothing(project):
     main = project.write(KILLED_AT_A_COMMIT).load().main
     seen = set()
     for point in range(1, 100):
-        status = project.python("flow.py", point, f"store{point}").wait()
-        with wakelog.open(f"store{point}") as store:
+        status = project.python("flow.py", point, another_store(f"store{point}")).wait()
+        with wakelog.open(another_store(f"store{point}")) as store:
             recorded = set()
             for run in store.runs():
                 assert run.status == status_by_the_journal(store.events(run.id))

@@ -10,7 +10,7 @@ import pytest
 
 import independent_checker
 import wakelog
-from rig import blob_names, eventually, holds, sql, types_of
+from rig import blob_names, eventually, holds, is_embedded, sql, types_of
 from wakelog.model.retention import read_period
 
 AT_ONCE = dict.fromkeys(["trace", "report", "success", "error", "audit"], 0)
@@ -50,6 +50,11 @@ def set_all(store, periods):
 
 
 def size_of(store):
+    if not is_embedded(store):  # live rows, since autovacuum takes its own time
+        tables = ("events", "parts", "chunks")
+        return sum(
+            sql(store, f"SELECT coalesce(sum(pg_column_size(it.*)), 0) FROM {t} it") for t in tables
+        )
     return sum(path.stat().st_size for path in Path(store.location).rglob("*") if path.is_file())
 
 
@@ -104,7 +109,8 @@ def test_each_class_goes_at_its_own_time(store, later, project):
             assert wakelog.verify_bundle("bundle").ok
             independent_checker.check_bundle(Path("bundle"))
             assert "Its result has expired" in project.cli("show", "good").out
-    assert independent_checker.check_seal(Path("seal"), store.location) > {"good", "bad"}
+    if is_embedded(store):
+        assert independent_checker.check_seal(Path("seal"), store.location) > {"good", "bad"}
     assert types_of(store, None).count("store.pruned") == 5
     store.signal("open", "go")
     assert store.resume("open").result[0] == "result of open" and len(blob_names(store)) == 5
@@ -230,6 +236,7 @@ def test_a_fork_keeps_what_it_shares_with_an_expired_run(store):
     assert len(store.resume(fork.id, main).result[1]) == 2 << 20
 
 
+@pytest.mark.own_store
 def test_a_prune_killed_at_any_commit_leaves_no_orphan_and_spares_what_is_shared(project, store):
     start(store, "live", end="wait")
     needed = blob_names(store)
@@ -375,6 +382,7 @@ def test_a_row_that_says_due_deletes_nothing_and_does_not_hold_up_the_rest(store
     assert store.get("forged").result
 
 
+@pytest.mark.own_store
 def test_what_is_due_is_found_through_indexes(store):
     from wakelog.storage.sql.cleanup import _HAS_WORK
 

@@ -112,7 +112,7 @@ class Model:
         return max(joined, self.drops.get(address, 0))
 
 
-def execute(folder, program, stamp, die_after):
+def execute(location, folder, program, stamp, die_after):
     dice, results, state = random.Random(stamp), {}, {"stamp": stamp, "left": die_after}
 
     def step_for(node):
@@ -143,15 +143,15 @@ def execute(folder, program, stamp, die_after):
         await branch(program)
         return results
 
-    with wakelog.open(folder / ".wakelog") as store:
+    with wakelog.open(location) as store:
         run = store.resume("r", main) if stamp > 1 else store.run(main, run_id="r")
         assert run.status == "succeeded", run.reason
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_what_runs_is_what_the_model_says(store, tmp_path, seed):
+def test_what_runs_is_what_the_model_says(store, location, tmp_path, seed):
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["wakelog", "pytest", "psutil"])
+    processes.set_forkserver_preload(["wakelog", "pytest", "psutil", "psycopg_pool"])
     generator, model = Generator(seed), Model()
     program, crashed = generator.program(), False
     for stamp in range(1, 9):
@@ -161,7 +161,9 @@ def test_what_runs_is_what_the_model_says(store, tmp_path, seed):
             generator.dice.randint(0, 5) if stamp % 4 and generator.dice.random() < 0.6 else -1
         )
         seen = len(store.events("r")) if stamp > 1 else 0
-        process = processes.Process(target=execute, args=(tmp_path, program, stamp, die_after))
+        process = processes.Process(
+            target=execute, args=(location, tmp_path, program, stamp, die_after)
+        )
         process.start()
         process.join()
         assert process.exitcode in (0, -signal.SIGKILL)

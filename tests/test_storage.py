@@ -14,7 +14,7 @@ import apsw
 import pytest
 
 import wakelog
-from rig import sql
+from rig import is_embedded, sql
 from wakelog.storage.sqlite import database as sqlite_database
 
 
@@ -29,6 +29,8 @@ async def chain(n=3):
 
 
 def stored_bytes(store):
+    if not is_embedded(store):
+        return store._storage.journal.size() + store._storage.blobs.total_size()
     blobs = sum(p.stat().st_size for p in Path(store.location).glob("blobs/*/*"))
     return blobs + sql(
         store, "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
@@ -57,6 +59,7 @@ def test_the_journal_verifies_as_documented(project, store):
         "UPDATE events SET inline = NULL WHERE seq = 4",
     ],
 )
+@pytest.mark.own_store
 def test_a_damaged_record_is_refused(store, damage):
     store.run(chain, run_id="r")
     sql(store, damage)
@@ -78,14 +81,16 @@ def test_a_quick_step_costs_one_commit_and_a_fan_out_shares_them(store, monkeypa
     assert len(commits) == 51
     store.run(fan)
     assert len(commits) == 53
-    assert journal._writer.pragma("synchronous") == 2 and sql(store, "PRAGMA journal_mode") == "wal"
+    if is_embedded(store):
+        assert journal._writer.pragma("synchronous") == 2
+        assert sql(store, "PRAGMA journal_mode") == "wal"
 
 
 def test_a_workflow_sees_a_result_only_once_it_is_committed(store):
     @wakelog.workflow
     async def main():
         await double(1)
-        return sql(store, "SELECT count(*) FROM events WHERE instr(body, 'call.succeeded')")
+        return sql(store, "SELECT count(*) FROM events WHERE seq = 4")
 
     assert store.run(main).result == 1
 
@@ -183,6 +188,7 @@ def large_workflow(ran):
     return main
 
 
+@pytest.mark.own_store
 def test_fifty_megabytes_go_to_one_blob_and_replay(store, ran):
     first = store.run(large_workflow(ran), run_id="r")
     assert (store.resume("r").result, ran) == (first.result, [1])
@@ -193,6 +199,7 @@ def test_fifty_megabytes_go_to_one_blob_and_replay(store, ran):
         store.resume("r")
 
 
+@pytest.mark.own_store
 def test_a_failing_blob_store_stops_the_run_without_running_the_step_again(store, ran):
     obstacle = Path(store.location, "blobs")
     obstacle.write_text("not a folder")
@@ -203,6 +210,7 @@ def test_a_failing_blob_store_stops_the_run_without_running_the_step_again(store
     assert store.resume("r").status == "succeeded"
 
 
+@pytest.mark.own_store
 def test_a_full_disk_stops_the_run_and_it_resumes_once_there_is_room(project):
     project.write("""
         import resource

@@ -24,6 +24,7 @@ from wakelog.engine.enqueuing import enqueue
 from wakelog.engine.execution import Runtime
 from wakelog.engine.fork import fork
 from wakelog.engine.herald import Herald
+from wakelog.engine.loops import Loops
 from wakelog.engine.opening import Intent
 from wakelog.engine.plan import Plan, plan
 from wakelog.engine.record import ownership
@@ -153,7 +154,7 @@ class Store:
         self.policy = Policy(settings)
         self._pruner = Pruner(settings)
         self.tracking = Tracking(settings, self._pruner)
-        self._settings = settings
+        self._settings, self._loops = settings, Loops()
         self._runtime, self._herald = runtime, herald
         self._storage = runtime.storage
         self.location = runtime.storage.location
@@ -168,6 +169,7 @@ class Store:
         return f"<Store {self.location}>"
 
     def close(self) -> None:
+        self._loops.close()
         self._runtime.keeper.close()
         if self._herald:
             self._herald.close()
@@ -189,7 +191,9 @@ class Store:
         minute; with `"done"` it stays. A workflow's failure is raised by `Run.result`, not here.
         """
         intent = Intent(on_edit="keep", arguments=args, budget=budget, until=until)
-        return driver.block_on(lambda: self._run(workflow, run_id, intent, on_progress))
+        return driver.block_on(
+            self._loops, lambda: self._run(workflow, run_id, intent, on_progress)
+        )
 
     async def run_async(
         self,
@@ -237,7 +241,7 @@ class Store:
     ) -> Run:
         driver.refuse_in_workflow()
         run_id = opening.new_run_id() if run_id is None else check_run_id(run_id)
-        log = RunLog.load(self._storage, run_id, missing_ok=True)
+        log = RunLog(self._storage, run_id, refresh=False)
         return await self._execute(log, check_workflow(workflow), intent, on_progress)
 
     async def _execute(
@@ -280,7 +284,9 @@ class Store:
         also tries the failures that the workflow handled.
         """
         intent = _resuming(args, on_edit, at, retry_failed, budget=budget, until=until)
-        return driver.block_on(lambda: self._resume(run_id, workflow, intent, on_progress))
+        return driver.block_on(
+            self._loops, lambda: self._resume(run_id, workflow, intent, on_progress)
+        )
 
     async def resume_async(
         self,

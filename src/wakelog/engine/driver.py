@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from wakelog.engine import run, threads
 from wakelog.engine.execution import Runtime
+from wakelog.engine.loops import Loops
 from wakelog.engine.opening import Intent, open_run
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.run import Progress, Run
@@ -97,30 +98,24 @@ def refuse_in_workflow() -> None:
         raise UsageError("A workflow cannot drive a store. Use await wakelog.child(...) instead.")
 
 
-def block_on(make: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def block_on(loops: Loops, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on a loop of its own, in another thread if this one already has a loop."""
     refuse_in_workflow()
     if asyncio._get_running_loop() is None:
-        return _run(make)
+        return loops.run(make)
     tasks: Future[asyncio.Task[Any]] = Future()
 
     async def interruptible() -> T:
         tasks.set_result(asyncio.current_task())  # type: ignore[arg-type]
         return await make()
 
-    outcome = _in_thread(lambda: _run(interruptible))
+    outcome = _in_thread(lambda: loops.run(interruptible))
     try:
         return outcome.result()
     except KeyboardInterrupt:  # a notebook's stop button
         threads.call_from_thread(tasks.result().get_loop(), tasks.result().cancel)
         outcome.exception()
         raise
-
-
-def _run(make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    # With a factory, the runner leaves the thread's current event loop as it found it.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(make())
 
 
 def _in_thread(function: Callable[[], T]) -> Future[T]:

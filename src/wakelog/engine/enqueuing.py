@@ -44,7 +44,7 @@ def enqueue(
     check_place(queue, priority)
     intent = opening.Intent(on_edit="keep", arguments=arguments, budget=budget, parent=parent)
     starter = operations.operator() if by is None else check_name(by, "The starter's name")
-    log = RunLog.load(storage, run_id, missing_ok=True)
+    log = RunLog(storage, run_id, refresh=False)
 
     def decide(row: RunRow | None) -> list[Draft]:
         if row:
@@ -65,4 +65,7 @@ def enqueue(
             return [created, Draft(log.completed(ev.RunStopped(status="cancelled", reason=reason)))]
         return [created]
 
-    log.amend(decide, whole_store=reason_to_skip is not None)
+    if reason_to_skip or not log.try_create(decide):
+        storage.vault.refresh()
+        log.read(missing_ok=True)
+        log.amend(decide, whole_store=reason_to_skip is not None)

@@ -90,7 +90,10 @@ def open_run(
     intent: Intent,
     parent: Tally | None = None,
 ) -> Execution | None:
-    """Take the run. None if there is nothing to execute: its row says why."""
+    """Take the run. None if there is nothing to execute: its row says why.
+
+    `log` need not have been read.
+    """
     owner, claimed_at = ownership.new_owner(), Stopwatch()
     drafts: list[Draft] = []
     vault, status_before = runtime.storage.vault, None
@@ -107,9 +110,14 @@ def open_run(
         return drafts
 
     try:
-        if log.payloads.needs_key or vault.encrypts_everything():
-            vault.key()  # now, rather than with a paid result in hand
-        log.amend(decide, runtime.lease_seconds, whole_store=intent.is_limited)
+        is_unread = not log.exists
+        if not (is_unread and log.try_create(decide, runtime.lease_seconds)):
+            if is_unread:
+                vault.refresh()
+                log.read(missing_ok=True)
+            if log.payloads.needs_key or vault.encrypts_everything():
+                vault.key()  # now, rather than with a paid result in hand
+            log.amend(decide, runtime.lease_seconds, whole_store=intent.is_limited)
         if not any(isinstance(draft.event, ev.RunStarted) for draft in drafts):
             ownership.release(owner)
             return None

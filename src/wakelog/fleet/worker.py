@@ -94,7 +94,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop` is called and the attempts under way are over."""
-        driver.block_on(self.run_async)
+        driver.block_on(self._store._loops, self.run_async)
 
     async def run_async(self) -> None:
         """`run`, with the steps on the caller's event loop."""

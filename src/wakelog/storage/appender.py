@@ -1,13 +1,22 @@
 """Adding events and their payloads to one chain."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from wakelog.model import chain
 from wakelog.model.chain import Entry, Head
-from wakelog.model.errors import NotFound, Pruned, StorageError, did_you_mean
+from wakelog.model.errors import (
+    KeyUnavailable,
+    NotFound,
+    Pruned,
+    StorageError,
+    UsageError,
+    did_you_mean,
+)
 from wakelog.model.events import Event
+from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.retention import payloads_expired
 from wakelog.model.rows import RunRow, Tombstone, approval_changes, mentions, row_changes
 from wakelog.model.values import Captured
@@ -41,8 +50,9 @@ def unknown_run(storage: Storage, run_id: str) -> NotFound | Pruned:
 class Appender:
     """Adds to a run's chain without reading what came before."""
 
-    def __init__(self, storage: Storage, run_id: str) -> None:
-        storage.vault.refresh()
+    def __init__(self, storage: Storage, run_id: str, *, refresh: bool = True) -> None:
+        if refresh:
+            storage.vault.refresh()
         self.storage = storage
         self.run_id = run_id
         self.payloads = Payloads(storage, run_id)
@@ -127,11 +137,33 @@ class Appender:
             self.run_id, self.head.seq, locked, whole_store=whole_store
         )
         if drafts:
-            self.head = batch.entries[-1]
-            self.apply([draft.event for draft in drafts])
-            self.storage.vault.record_key()
-            if batch.calls_for_worker:
-                self.storage.on_due(self.run_id)
+            self._committed(drafts, batch)
+
+    def try_create(
+        self, decide: Callable[[None], Sequence[Draft]], lease_seconds: float = 0
+    ) -> bool:
+        """Create the run with no look at the store, which saves a server two round trips.
+
+        False if it exists, if the policy has changed, or if anything is out of the ordinary.
+        """
+        settings_seq = self.storage.vault.last_seen()
+        with contextlib.suppress(UsageError, KeyUnavailable):
+            drafts = decide(None)
+            parts = (text for it in drafts if it.packed for _, text in it.packed.parts)
+            if sum(map(len, parts)) < LARGE_BYTES:  # so that no blob is written in vain
+                batch = self.batch(drafts, lease_seconds)
+                if self.storage.journal.create_if_new(batch, settings_seq):
+                    self._committed(drafts, batch)
+                    return True
+        self.payloads = Payloads(self.storage, self.run_id)
+        return False
+
+    def _committed(self, drafts: Sequence[Draft], batch: Batch) -> None:
+        self.head = batch.entries[-1]
+        self.apply([draft.event for draft in drafts])
+        self.storage.vault.record_key()
+        if batch.calls_for_worker:
+            self.storage.on_due(self.run_id)
 
     def append(self, *events: Event) -> None:
         self.amend(lambda row: list(map(Draft, events)))

@@ -190,6 +190,9 @@ class Journal(Protocol):
         Raises LeaseLost unless `owner` still owns the run.
         """
 
+    def create_if_new(self, batch: Batch, settings_seq: int) -> bool:
+        """False if the id has been used, or the store's chain has a later setting."""
+
     def append_locked(
         self,
         run_id: str,
@@ -316,6 +319,9 @@ class Vault(Protocol):
 
     def refresh(self) -> None:
         """Catch up with the store's policy and the environment's secrets."""
+
+    def last_seen(self) -> int:
+        """Catch up with the environment's secrets alone, and give the latest setting's seq."""
 
     def record_key(self) -> None:
         """If a key has been used, make sure that the store knows its id. Not under a run's lock."""

@@ -32,6 +32,9 @@ class _Plain:
 
     def refresh(self) -> None: ...
 
+    def last_seen(self) -> int:
+        return 0
+
     def record_key(self) -> None: ...
 
 
@@ -45,7 +48,7 @@ class Settings:
         self.people: dict[str, tuple[str, ...]] = {}
         self.tokens: dict[str, ev.TokenIssued] = {}  # by digest
         self.recorded_key: ev.KeyRecorded | None = None
-        self._seen_seq = 0
+        self._seen_seq, self._has_read = 0, False
         self._key: Key | None = None
         self._lock = threading.Lock()  # never held while waiting to write
 
@@ -59,6 +62,14 @@ class Settings:
                 for event in self.chain().events_after(mention.seq - 1, limit=1):
                     self._apply(event)
                 self._seen_seq = mention.seq
+            self._has_read = True
+
+    def last_seen(self) -> int:
+        if self._has_read:
+            secrets.learn_from_environment()
+        else:  # or a key might be made for a store that has one
+            self.refresh()
+        return self._seen_seq
 
     def _apply(self, event: ev.Event) -> None:
         match event:

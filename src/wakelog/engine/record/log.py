@@ -13,8 +13,8 @@ from wakelog.storage.interfaces import Storage
 class RunLog(Appender):
     """An appender that has read the whole journal, and so knows the run's history."""
 
-    def __init__(self, storage: Storage, run_id: str) -> None:
-        super().__init__(storage, run_id)
+    def __init__(self, storage: Storage, run_id: str, *, refresh: bool = True) -> None:
+        super().__init__(storage, run_id, refresh=refresh)
         self.history = History()
 
     @staticmethod

@@ -8,6 +8,7 @@ writers of that same content waiting until the deletion is over or long past.
 import os
 import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from wakelog.model import outages
@@ -25,6 +26,7 @@ from wakelog.storage.sql.rows import NOW
 if TYPE_CHECKING:
     from wakelog.storage.postgres.journal import PostgresJournal
 
+_IDLE_SECONDS = 0.2
 _BLOBS = 50
 _BEGIN_SECONDS = 30  # a deletion is begun, or tried again, only this soon after it was announced
 _DELETION_SECONDS = 300  # and is then taken to be under way for this long
@@ -36,6 +38,15 @@ _IS_WANTED = (
 
 class PostgresCleanup(SqlCleanup):
     _journal: "PostgresJournal"
+    _idle_at: datetime | None = None
+
+    def has_work(self, now: datetime) -> bool:
+        """Every run's end asks, so a "no" stands for a moment."""
+        if self._idle_at and abs((now - self._idle_at).total_seconds()) < _IDLE_SECONDS:
+            return False
+        has_work = super().has_work(now)
+        self._idle_at = None if has_work else now
+        return has_work
 
     def _erase_events(self, run: int, after: int, end: int, whole: bool, kept: set[int]) -> None:
         span, these = ((run << 32) + after, (run << 32) + end), "position > ? AND position <= ?"

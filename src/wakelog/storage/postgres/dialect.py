@@ -35,9 +35,9 @@ _OWN_NAMES = re.compile(
 
 
 @functools.lru_cache(maxsize=1024)
-def translated(query: str, schema: str) -> str:
+def translated(query: str, schema: str) -> bytes:
     for word, replacement in _WORDS.items():
         query = query.replace(word, replacement)
     numbers = itertools.count(1)
     query = re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", query)
-    return _OWN_NAMES.sub(rf'"{schema}".\g<0>', re.sub(r"INDEXED BY \w+", "", query))
+    return _OWN_NAMES.sub(rf'"{schema}".\g<0>', re.sub(r"INDEXED BY \w+", "", query)).encode()

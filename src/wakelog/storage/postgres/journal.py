@@ -18,14 +18,14 @@ from wakelog.model.chain import Entry
 from wakelog.model.outages import Unreachable, outlast
 from wakelog.model.rows import BLANK_ROW, RunRow
 from wakelog.storage.interfaces import Batch, Part
-from wakelog.storage.postgres import transfer
+from wakelog.storage.postgres import shortcut, transfer
 from wakelog.storage.postgres.cleanup import PostgresCleanup
 from wakelog.storage.postgres.dialect import GRACE_SECONDS
-from wakelog.storage.postgres.server import Server
+from wakelog.storage.postgres.server import Server, Taken
 from wakelog.storage.sql.journal import SqlJournal
 from wakelog.storage.sql.queues import SqlQueues
 from wakelog.storage.sql.rows import to_column
-from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, taken_over, unwrap
+from wakelog.storage.sql.sharing import Append, Fence, Outcome, SharedCommits, taken_over, unwrap
 from wakelog.storage.sql.tracked import SqlTracked
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ _SIZE = """
 class PostgresJournal(SqlJournal):
     poll_seconds = 0.2
 
-    def __init__(self, server: Server, *, can_listen: bool) -> None:
-        self.server, self._can_listen = server, can_listen
+    def __init__(self, server: Server) -> None:
+        self.server = server
         self.cleanup, self.tracked = PostgresCleanup(self), SqlTracked(self)
         self.queues = SqlQueues(self)
         self._shared = SharedCommits(threading.Lock(), self._commit_group)
@@ -80,23 +80,36 @@ class PostgresJournal(SqlJournal):
         ]
 
     def append_if_owner(self, batch: Batch, owner: str) -> bool:
-        """If only the reply is lost, the repeat finds the batch's own events in its place."""
         if len(batch.entries) <= _ENTRIES and len(_by_size(batch)) <= 1:
-            return self._shared.append(batch, owner)
+            return self._share(batch, owner)
         return self.server.transact(lambda: self._append(batch, owner), run_id=batch.run_id)
 
+    def _share(self, batch: Batch, fence: Fence) -> bool:
+        """The group tries once, so that each member waits out an outage as long as it likes."""
+        return outlast(lambda: self._shared.append(batch, fence))
+
     def _commit_group(self, group: list[Append]) -> list[Outcome]:
+        if len(group) == 1 and self._took_shortcut(group[0]):
+            return [True]
         ordered = sorted(group, key=lambda it: it.batch.run_id)  # the order of their row locks
         outcomes: dict[Append, Outcome] = {}
         for start in range(0, len(ordered), _GROUP):
             some = ordered[start : start + _GROUP]
-            sent = self._send([(it.batch, it.owner) for it in some])
+            sent = self._send([(it.batch, it.fence) for it in some])
             outcomes.update(zip(some, sent, strict=True))
         return [outcomes[it] for it in group]
 
-    def _send(self, batches: Sequence[tuple[Batch, str | None]]) -> list[Outcome]:
+    def _took_shortcut(self, append: Append) -> bool:
+        # Behind a pooler it would be planned afresh each time.
+        found = self.server.is_direct and shortcut.statement_for(append.batch, append.fence)
+        try:
+            return bool(found and self.server.try_once(found[0], *found[1]))
+        except Taken:
+            return False
+
+    def _send(self, batches: Sequence[tuple[Batch, Fence | None]]) -> list[Outcome]:
         text = msgspec.json.encode([_as_json(*it) for it in batches]).decode()
-        rows = self.server.execute("SELECT append(?)", text)
+        rows = self.server.try_once("SELECT append(?)", text)
         pairs = zip(batches, rows, strict=True)
         return [taken_over(batch) if done is None else done for (batch, _), (done,) in pairs]
 
@@ -112,6 +125,9 @@ class PostgresJournal(SqlJournal):
             entries = batch.entries[start : start + _ENTRIES]
             self._send([(Batch(batch.run_id, entries, (), {}, 0), None)])
         return True
+
+    def create_if_new(self, batch: Batch, settings_seq: int) -> bool:
+        return self._share(_as_first(batch), settings_seq)
 
     def append_locked(
         self,
@@ -131,10 +147,14 @@ class PostgresJournal(SqlJournal):
             batch = decide(row, later)
             if batch.entries:
                 sent.add(batch.entries[-1].hash)
-                new = {} if row else BLANK_ROW | {"id": run_id}
-                self._append(msgspec.structs.replace(batch, changes=new | batch.changes), None)
+                self._append(batch if row else _as_first(batch), None)
 
-        self.server.transact(append, is_alone=whole_store, run_id=run_id)
+        try:
+            self.server.transact(append, is_alone=whole_store, run_id=run_id)
+        except Taken:  # it was created meanwhile, by a process that took no lock
+            if self.server.in_transaction:
+                raise
+            self.server.transact(append, is_alone=whole_store, run_id=run_id)
 
     def atomically(self, work: Callable[[], T]) -> T:
         if self.server.in_transaction:
@@ -173,12 +193,16 @@ class PostgresJournal(SqlJournal):
                             on_news()
                 done.wait(_NOTIFIED_POLL_SECONDS)
 
-        if self._can_listen:
+        if self.server.is_direct:
             threading.Thread(target=listen, name="wakelog-listener", daemon=True).start()
         try:
-            yield _NOTIFIED_POLL_SECONDS if self._can_listen else self.poll_seconds
+            yield _NOTIFIED_POLL_SECONDS if self.server.is_direct else self.poll_seconds
         finally:
             done.set()
+
+
+def _as_first(batch: Batch) -> Batch:
+    return msgspec.structs.replace(batch, changes=BLANK_ROW | {"id": batch.run_id} | batch.changes)
 
 
 def _by_size(batch: Batch) -> list[list[Part]]:
@@ -193,15 +217,15 @@ def _by_size(batch: Batch) -> list[list[Part]]:
     return pieces
 
 
-def _as_json(batch: Batch, owner: str | None) -> dict[str, Any]:
+def _as_json(batch: Batch, fence: Fence | None) -> dict[str, Any]:
     """As the function `append` reads it. Bytes become base64."""
     sent: dict[str, Any] = {"run": batch.run_id, "entries": batch.entries}
-    if owner:
-        sent["owner"] = owner
+    if fence is not None:
+        sent["owner" if isinstance(fence, str) else "settings"] = fence
     if changes := batch.changes:
         sent["changes"] = {column: to_column(value) for column, value in changes.items()}
         sent["lease"] = batch.lease_seconds if changes.get("owner") else None
-        if batch.calls_for_worker or (changes.get("wake_at") and "stop_seq" in changes):
+        if batch.calls_for_worker:
             sent["notify"] = True
     if batch.parts or batch.mentions or batch.approvals:
         sent |= {"parts": batch.parts, "mentions": batch.mentions, "approvals": batch.approvals}

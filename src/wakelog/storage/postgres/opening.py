@@ -13,7 +13,8 @@ from wakelog.storage.postgres import schema, transfer
 from wakelog.storage.postgres.address import read_address
 from wakelog.storage.postgres.blobs import PostgresBlobs
 from wakelog.storage.postgres.journal import PostgresJournal
-from wakelog.storage.postgres.server import Connection, Server
+from wakelog.storage.postgres.server import Server
+from wakelog.storage.postgres.statements import Connection
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def open_postgres(
         layout = schema.prepare(connection, address, new if create else None)
         # A pooler makes up the id that it tells the client, and cannot pass on notifications.
         [(pid,)] = connection.execute("SELECT pg_backend_pid()")
-        is_direct = pid == connection.info.backend_pid
+        server.is_direct = pid == connection.info.backend_pid
     if blobs and blobs != layout.blobs:
         raise UsageError(
             f"The store {address.shown} keeps its blobs in {layout.blobs or 'the database'}, not "
@@ -54,7 +55,7 @@ def open_postgres(
         )
     kept = _object_blobs(layout) or PostgresBlobs(server)
     server.open()
-    return address.shown, PostgresJournal(server, can_listen=is_direct), kept
+    return address.shown, PostgresJournal(server), kept
 
 
 def create_from(database: Path, url: str, blobs: str | None, copy_blobs: Callable[[Blobs], T]) -> T:

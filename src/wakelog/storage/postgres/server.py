@@ -1,7 +1,7 @@
 """Connections and transactions that outlast an outage.
 
-Nothing is kept in a session, neither a prepared statement nor a setting nor a lock, so any of them
-may be another server connection behind a transaction pooler.
+Behind a pooler each transaction may have another server connection, so nothing is then kept in the
+session: no prepared statement, setting or lock.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -20,12 +20,17 @@ from wakelog.model.errors import StorageError, UsageError
 from wakelog.model.outages import Unreachable, outlast
 from wakelog.storage.postgres.address import Address
 from wakelog.storage.postgres.dialect import translated
+from wakelog.storage.postgres.statements import Connection
 
 T = TypeVar("T")
-Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
 _CONNECTIONS = 8
+_POOL_SECONDS = 1
 _POOL_NAME = "wakelog"
+_SESSION = """
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
 # Lost connections, conflicts and shutdowns; and a standby, a cut-off and a full house.
 _PASSING = ("08", "40", "57P", "25006", "25P03", "53300")
 
@@ -35,9 +40,14 @@ logging.getLogger("psycopg.pool").addFilter(
 )
 
 
+class Taken(StorageError):
+    """An id or a position has a row already."""
+
+
 class Server:
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.is_direct = False  # known to have no pooler in between
         self.failed_at = -math.inf  # the latest sign of an outage, by the monotonic clock
         self._why_not = "no connection is free"
         self._inside = threading.local()
@@ -50,7 +60,7 @@ class Server:
             def connect(cls, *_: Any, **__: Any) -> Any:
                 return server.connect()
 
-        self._pool = ConnectionPool(
+        self._pool = ConnectionPool[Connection](
             connection_class=Connector,
             name=_POOL_NAME,
             min_size=1,
@@ -63,17 +73,19 @@ class Server:
 
     def connect(self) -> Connection:
         try:
-            connection: Connection = psycopg.connect(
+            connection = Connection.connect(
                 autocommit=True,
                 prepare_threshold=None,
                 cursor_factory=psycopg.RawCursor,
                 **self.address.options,
             )
+            if self.is_direct:
+                connection.execute(_SESSION)
         except psycopg.Error as error:
             self.failed_at, self._why_not = time.monotonic(), _cause(error)
             raise self._unreachable(self._why_not) from None
         self._why_not = "no connection is free"
-        connection.add_notify_handler(lambda _: None)  # or a pooler's strays would pile up
+        connection.set_up(prepares=self.is_direct)
         return connection
 
     def open(self) -> None:
@@ -96,24 +108,28 @@ class Server:
             return self._unreachable(_cause(error))
         if isinstance(error, psycopg.DataError) and not code:
             return UsageError("A name or an id cannot hold a NUL character.")
-        return StorageError(f"{store} refused: {_cause(error)}.")
+        kind = Taken if isinstance(error, psycopg.errors.UniqueViolation) else StorageError
+        return kind(f"{store} refused: {_cause(error)}.")
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
         try:
-            connection = self._pool.getconn(timeout=1)
+            connection = self._pool.getconn(_POOL_SECONDS)
             try:
                 yield connection
-            except psycopg.errors.ReadOnlySqlTransaction:
-                connection.close()  # after a failover, a new one may find the primary
-                raise
             finally:
-                if connection.pgconn.transaction_status in _OPEN:
-                    with contextlib.suppress(psycopg.Error):
-                        connection.execute("ROLLBACK")
-                self._pool.putconn(connection)
+                self._give_back(connection)
         except psycopg.Error as error:
             raise self.translate(error) from None
+
+    def _give_back(self, connection: Connection) -> None:
+        status = connection.pgconn.transaction_status
+        if status == TransactionStatus.ACTIVE or connection.is_on_standby:
+            connection.close()  # after a failover, a new one may find the primary
+        elif status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+            with contextlib.suppress(psycopg.Error):
+                connection.execute("ROLLBACK")
+        self._pool.putconn(connection)
 
     @property
     def in_transaction(self) -> bool:
@@ -130,18 +146,23 @@ class Server:
 
     def execute(self, query: str, *values: Any) -> list[Any]:
         """Part of this thread's transaction, or else repeated until it is answered."""
+        if self.in_transaction:
+            return self.try_once(query, *values)
+        return outlast(lambda: self.try_once(query, *values))
+
+    def try_once(self, query: str, *values: Any) -> list[Any]:
         text = translated(query, self.address.schema)
-        if inside := getattr(self._inside, "connection", None):
+        inside: Connection | None = getattr(self._inside, "connection", None)
+        try:
+            if inside:
+                return inside.ask(text, values)
+            connection = self._pool.getconn(_POOL_SECONDS)
             try:
-                return _rows(inside.execute(text, values, binary=True))
-            except psycopg.Error as error:
-                raise self.translate(error) from None
-
-        def alone() -> list[Any]:
-            with self.connection() as connection:
-                return _rows(connection.execute(text, values, binary=True))
-
-        return outlast(alone)
+                return connection.ask(text, values)
+            finally:
+                self._give_back(connection)
+        except psycopg.Error as error:
+            raise self.translate(error) from None
 
     def transact(
         self, work: Callable[[], T], *, is_alone: bool = False, run_id: str | None = None
@@ -159,7 +180,7 @@ class Server:
             with self._transactions, self.connection() as connection, self.inside(connection):
                 self._inside.idle_seconds = idle_seconds
                 try:
-                    connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                    self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
                     self.execute(lock, is_alone, run_id, idle_seconds)
                     result = work()
                     # COMMIT reports no error when it rolls back what `work` had let fail.
@@ -171,13 +192,6 @@ class Server:
                         idle_seconds *= 4
 
         return outlast(attempt)
-
-
-_OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
-
-
-def _rows(cursor: psycopg.Cursor[Any]) -> list[Any]:
-    return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
 
 
 def _cause(error: psycopg.Error) -> str:

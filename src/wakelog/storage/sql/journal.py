@@ -92,7 +92,10 @@ class SqlJournal(abc.ABC):
         )
 
     def entries(self, run_id: str, after_seq: int = 0, limit: int | None = None) -> list[Entry]:
-        rows = self.read(f"{SELECT_EVENTS} LIMIT ?3", run_id, after_seq, at_most(limit))
+        if limit is None:  # a statement of its own, whose plan PostgreSQL keeps
+            rows = self.read(SELECT_EVENTS, run_id, after_seq)
+        else:
+            rows = self.read(f"{SELECT_EVENTS} LIMIT ?3", run_id, after_seq, limit)
         return list(map(Entry._make, rows))
 
     def last_entry(self, run_id: str) -> Entry | None:
@@ -125,9 +128,10 @@ class SqlJournal(abc.ABC):
         self, run_id: str, kind: MentionKind | None = None, after_seq: int = 0
     ) -> list[Mention]:
         query = f"""
-            {_SELECT_MENTIONS} WHERE id = ? AND seq > ? AND kind = coalesce(?, kind) ORDER BY seq
+            SELECT seq, kind, name, number FROM mentions
+            WHERE run = {KEY} AND seq > ? AND kind = coalesce(?, kind) ORDER BY seq
         """
-        return list(map(Mention._make, self.read(query, run_id, after_seq, kind)))
+        return [Mention(run_id, *row) for row in self.read(query, run_id, after_seq, kind)]
 
     def mentions_of(
         self, kind: MentionKind, name: str, *, as_prefix: bool = False, limit: int | None = None

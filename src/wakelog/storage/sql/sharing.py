@@ -8,17 +8,18 @@ from typing import TypeAlias
 from wakelog.model.errors import LeaseLost, StorageError
 from wakelog.storage.interfaces import Batch
 
+Fence: TypeAlias = str | int  # the run's owner or, for a new run, the seq of the latest setting
 Outcome: TypeAlias = bool | BaseException
 
 
 class Append:
-    """An owner's batch on its way into a shared commit."""
+    """A batch on its way into a shared commit."""
 
-    __slots__ = ("batch", "outcome", "owner")
+    __slots__ = ("batch", "fence", "outcome")
 
-    def __init__(self, batch: Batch, owner: str) -> None:
+    def __init__(self, batch: Batch, fence: Fence) -> None:
         self.batch = batch
-        self.owner = owner
+        self.fence = fence
         self.outcome: Outcome | None = None
 
 
@@ -29,8 +30,8 @@ class SharedCommits:
         self.waiting: deque[Append] = deque()
         self._lock, self._commit = lock, commit
 
-    def append(self, batch: Batch, owner: str) -> bool:
-        self.waiting.append(append := Append(batch, owner))
+    def append(self, batch: Batch, fence: Fence) -> bool:
+        self.waiting.append(append := Append(batch, fence))
         with self._lock:
             # Whoever gets the lock commits for every thread that queued behind the last sync.
             if append.outcome is None:

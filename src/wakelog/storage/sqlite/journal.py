@@ -11,7 +11,7 @@ import apsw
 import msgspec
 
 from wakelog.model.chain import Entry
-from wakelog.model.rows import RunRow
+from wakelog.model.rows import STORE_CHAIN, RunRow
 from wakelog.storage.files import size_of_file
 from wakelog.storage.interfaces import Batch
 from wakelog.storage.sql.journal import SqlJournal
@@ -38,6 +38,11 @@ _OPEN_APPROVAL = "INSERT INTO approvals VALUES (?, ?, ?, ?, true)"
 _CLOSE_APPROVALS = """
     UPDATE approvals SET is_open = false
     WHERE run = ?1 AND call BETWEEN coalesce(?2, 0) AND coalesce(?2, 1 << 62)
+"""
+_IS_TAKEN = f"""
+    SELECT 1 FROM runs WHERE id = ?1 UNION ALL SELECT 1 FROM tombstones WHERE id = ?1
+    UNION ALL SELECT 1 FROM runs JOIN mentions ON run = key
+    WHERE id = '{STORE_CHAIN}' AND seq > ?2 AND +kind = 'setting'
 """
 # A key is not given out again while rows of the run that had it are still being erased.
 _NEW_KEY = """
@@ -84,7 +89,9 @@ class SqliteJournal(SqlJournal):
         return self._shared.append(batch, owner)
 
     def _commit_group(self, group: list[Append]) -> list[Outcome]:
-        return self._transact(lambda: [self._append_fenced(it.batch, it.owner) for it in group])
+        return self._transact(
+            lambda: [self._append_fenced(it.batch, str(it.fence)) for it in group]
+        )
 
     def _append_fenced(self, batch: Batch, owner: str) -> Outcome:
         writer, first = self._writer, batch.entries[: len(_INSERT_IF_OWNER)]
@@ -98,6 +105,14 @@ class SqliteJournal(SqlJournal):
             rest = msgspec.structs.replace(batch, entries=batch.entries[len(first) :])
             self._write(writer.last_insert_rowid() >> 32, rest)
         return True
+
+    def create_if_new(self, batch: Batch, settings_seq: int) -> bool:
+        def create() -> bool:
+            if is_new := not self._writer.execute(_IS_TAKEN, (batch.run_id, settings_seq)).get:
+                self._write(None, batch)
+            return is_new
+
+        return self.atomically(create)
 
     def append_locked(
         self,

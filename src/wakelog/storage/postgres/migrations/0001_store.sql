@@ -162,22 +162,16 @@ CREATE TABLE receipts (id text COLLATE "C" PRIMARY KEY, made_at timestamptz NOT 
 
 CREATE INDEX receipts_by_time ON receipts (made_at);
 
--- Raises synchronous_commit if the server's default would lose commits.
-CREATE FUNCTION make_durable() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
-    END IF;
-END $$;
-
--- Locks are taken in this order: the store, a run's id, the run's row. Owners take only the last.
+-- Locks are taken in this order: the store, a run's id, the run's row. `append` takes no store lock.
 -- A client that freezes while it holds them is cut off after idle_seconds.
 CREATE FUNCTION take_locks(is_alone boolean, run_id text, idle_seconds integer) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     store_lock integer := '{schema}.store'::regclass::oid::integer;
 BEGIN
-    PERFORM {schema}.make_durable();
+    IF current_setting('synchronous_commit') = 'off' THEN  -- which would lose commits
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
     PERFORM set_config('idle_in_transaction_session_timeout', idle_seconds || 's', true);
     IF is_alone THEN
         PERFORM pg_advisory_xact_lock(store_lock, 0);
@@ -190,26 +184,59 @@ END $$;
 
 -- Writes batches in one round trip, with plans that are cached even behind a pooler.
 -- For each: true, false if its first position is taken, or null if its owner has lost the run.
-CREATE FUNCTION append(batches jsonb) RETURNS SETOF boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION append(batches jsonb) RETURNS SETOF boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     batch jsonb;
     item jsonb;
+    is_free boolean;
+    is_new boolean;
     it {schema}.runs;
 BEGIN
-    PERFORM {schema}.make_durable();
-    FOR batch IN SELECT jsonb_array_elements(batches) LOOP
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    FOR place IN 0 .. jsonb_array_length(batches) - 1 LOOP
+        batch := batches -> place;
+        IF batch ? 'settings' THEN
+            PERFORM pg_advisory_xact_lock(
+                '{schema}.store'::regclass::oid::integer, hashtext(batch ->> 'run') | 1
+            );
+        END IF;
         SELECT * INTO it FROM {schema}.runs WHERE id = batch ->> 'run' FOR NO KEY UPDATE;
         IF batch ? 'owner' THEN
-            IF it.owner IS DISTINCT FROM batch ->> 'owner' THEN
-                RETURN NEXT NULL;
-                CONTINUE;
+            is_free := it.owner IS NOT DISTINCT FROM batch ->> 'owner';
+        ELSIF NOT batch ? 'settings' THEN
+            is_free := true;
+        ELSE
+            is_free := it.key IS NULL AND NOT EXISTS (
+                SELECT FROM {schema}.tombstones WHERE id = batch ->> 'run' UNION ALL
+                SELECT FROM {schema}.mentions
+                WHERE kind = 'setting' AND seq > (batch ->> 'settings')::bigint
+            );
+        END IF;
+
+        IF is_free THEN
+            is_new := it.key IS NULL;
+            IF is_new THEN
+                it.key := nextval('{schema}.runs_key_seq');
             END IF;
+            INSERT INTO {schema}.events (position, body, hash, inline)
+            SELECT (it.key << 32) + (entry ->> 0)::bigint, decode(entry ->> 1, 'base64'),
+                decode(entry ->> 2, 'base64'), decode(entry ->> 3, 'base64')
+            FROM jsonb_array_elements(batch -> 'entries') entry
+            WHERE NOT EXISTS (
+                SELECT FROM {schema}.events
+                WHERE position = (it.key << 32) + (batch #>> '{entries, 0, 0}')::bigint
+            );
+        END IF;
+        IF NOT is_free OR (NOT FOUND AND batch -> 'entries' <> '[]') THEN
+            -- Its own first event there means that an earlier try worked, and its reply was lost.
             PERFORM FROM {schema}.events
-            WHERE position = (it.key << 32) + (batch -> 'entries' -> 0 ->> 0)::bigint;
-            IF FOUND THEN
-                RETURN NEXT false;
-                CONTINUE;
-            END IF;
+            WHERE position = (it.key << 32) + (batch #>> '{entries, 0, 0}')::bigint
+            AND hash = decode(batch #>> '{entries, 0, 2}', 'base64');
+            RETURN NEXT CASE WHEN FOUND THEN true WHEN is_free OR batch ? 'settings' THEN false END;
+            CONTINUE;
         END IF;
 
         IF batch ? 'changes' THEN
@@ -217,8 +244,7 @@ BEGIN
             IF batch -> 'changes' ? 'owner' THEN
                 it.lease_until := date_part('epoch', clock_timestamp()) + (batch ->> 'lease')::float8;
             END IF;
-            IF it.key IS NULL THEN
-                it.key := nextval('{schema}.runs_key_seq');
+            IF is_new THEN
                 INSERT INTO {schema}.runs VALUES (it.*);
             ELSE
                 UPDATE {schema}.runs SET (
@@ -236,11 +262,6 @@ BEGIN
                 NOTIFY {schema};
             END IF;
         END IF;
-
-        INSERT INTO {schema}.events (position, body, hash, inline)
-        SELECT (it.key << 32) + (entry ->> 0)::bigint, decode(entry ->> 1, 'base64'),
-            decode(entry ->> 2, 'base64'), decode(entry ->> 3, 'base64')
-        FROM jsonb_array_elements(batch -> 'entries') entry;
 
         IF batch ?| '{parts, mentions, approvals}' THEN
             INSERT INTO {schema}.parts

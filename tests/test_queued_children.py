@@ -1,0 +1,135 @@
+"""Children that other workers run."""
+
+import pytest
+
+import wakelog
+from rig import eventually, types_of
+
+pytestmark = pytest.mark.both_stores
+
+FLOW = """
+    @wakelog.step
+    def work(word):
+        note(f"began {word}")
+        wakelog.spend(usd=1)
+        while flag(f"hold {word}"):
+            time.sleep(0.01)
+        if flag(f"fail {word}"):
+            raise KeyError(word)
+        if flag(f"block {word}"):
+            raise wakelog.Blocked("no disk")
+        note(f"ended {word}")
+        return os.getpid()
+
+    @wakelog.step(once=True)
+    def send(word):
+        note(f"sent {word}")
+
+    @wakelog.workflow
+    async def inner(word, sends=False):
+        pid = await work(word)
+        if sends:
+            await send(word)
+        return word, pid
+
+    @wakelog.workflow
+    async def main(words, limit=None, sends=False):
+        calls = (wakelog.child(inner, {"word": w, "sends": sends}, queue="far") for w in words)
+        return await wakelog.parallel(calls, limit=limit)
+"""
+
+
+@pytest.fixture
+def fleet(project):
+    project.write(FLOW)
+    project.near = project.start("worker", "flow.py", "--queue", "default", "--slots", "1")
+    project.far = project.start("worker", "flow.py", "--queue", "far")
+    return project
+
+
+def start(project, budget=None, **args):
+    project.store.start(project.load().main, args, run_id="r", budget=budget)
+
+
+def until(store, status, run_id="r"):
+    return eventually(lambda: (run := store.get(run_id)).status == status and run)
+
+
+def children(store):
+    return [run for run in store.runs() if run.parent]
+
+
+def test_they_run_in_their_queue_and_the_parent_holds_no_slot(fleet, store):
+    fleet.set("hold a")
+    start(fleet, words="abcd", limit=2)
+    eventually(lambda: fleet.has_noted("ended d"))
+    assert 'in queue "far"' in until(store, "waiting").reason
+    noted = fleet.ran()
+    assert (
+        noted.index("ended b")
+        < noted.index("began c")
+        < noted.index("ended c")
+        < noted.index("began d")
+    )
+    fleet.clear("hold a")
+    run = until(store, "succeeded")
+    assert run.result == [(word, fleet.far.pid) for word in "abcd"] and run.spent.usd == 4
+    assert fleet.resume().executed == 0 and store.verify().ok
+
+
+def test_a_block_shows_in_the_parent_and_a_failure_is_retried_by_a_resume(fleet, store):
+    fleet.set("block a"), fleet.set("fail b")
+    start(fleet, words="ab")
+    assert "no disk" in until(store, "blocked").reason
+    fleet.clear("block a")
+    store.resolve("r", action="retry")
+    assert "KeyError" in until(store, "failed").reason
+    fleet.clear("fail b"), fleet.ran()
+    assert [word for word, _ in fleet.resume().result] == ["a", "b"]
+    assert fleet.ran() == ["began b", "ended b"] and store.verify().ok
+
+
+def test_a_cancel_or_an_edit_reaches_a_child_that_is_under_way(fleet, store):
+    fleet.set("hold a"), fleet.set("hold b")
+    start(fleet, words="a", sends=True)
+    eventually(lambda: fleet.has_noted("began a") and until(store, "waiting"))
+    fleet.resume(args={"words": "b"})
+    eventually(lambda: fleet.has_noted("began b"))
+    store.cancel("r")
+    eventually(lambda: [run.status for run in children(store)] == ["cancelled"] * 2)
+    assert not any(word.startswith("sent") for word in fleet.ran())
+
+
+def test_an_edit_cannot_repeat_an_effect_through_a_new_child(fleet, store):
+    start(fleet, words="a", sends=True)
+    until(store, "succeeded"), fleet.ran()
+    assert "may repeat" in fleet.resume(args={"words": "b"}).reason and "sent b" not in fleet.ran()
+
+
+def test_a_child_gets_what_is_left_of_the_budget(fleet, store):
+    start(fleet, wakelog.Budget(usd=1.5), words="ab", limit=1, sends=True)
+    assert "budget" in until(store, "blocked").reason and "sent b" not in fleet.ran()
+    assert fleet.resume(budget=wakelog.Budget(usd=5)).spent.usd == 2 and fleet.ran() == ["sent b"]
+
+
+def test_a_kill_between_a_childs_end_and_telling_its_parent_loses_nothing(project, store):
+    project.write(
+        FLOW
+        + """
+    if __name__ == "__main__":
+        from wakelog.engine import operations
+        operations.wake_parent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        wakelog.Worker(wakelog.open(), inner).run()
+    """
+    )
+    assert project.run({"words": "a"}).status == "waiting"
+    assert project.python("flow.py").wait() == -9 and "run.woken" not in types_of(store, "r")
+    project.start("worker", "flow.py")
+    assert until(store, "succeeded").result and project.ran() == ["began a", "ended a"]
+
+
+def test_a_grant_does_not_reach_into_a_queue(project):
+    project.write(FLOW).edit("    calls =", '    await wakelog.approval("go")\n    calls =')
+    project.run({"words": "a"})
+    project.store.approvals.approve(project.store.approvals.pending()[0].id)
+    assert "Leave out queue=" in project.run().reason and children(project.store) == []
