@@ -25,6 +25,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/upkeep.py
 	$(BIN)/python bench/traces.py
 	$(BIN)/python bench/service.py
+	$(BIN)/python bench/fleet.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

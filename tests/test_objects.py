@@ -14,7 +14,7 @@ import wakelog
 from rig import blob_names, eventually, types_of
 from serving import FLOW, Served
 from wakelog.storage.objects import Bucket
-from wakelog.upkeep import shelves
+from wakelog.upkeep import renewal, shelves
 from wire import Wire
 
 pytestmark = pytest.mark.own_store
@@ -37,6 +37,17 @@ def work(word, size):
 @wakelog.workflow(retention="1 day")
 async def main(word, size=10):
     return len(await work(word, size))
+
+
+@wakelog.step
+def slow(data):
+    time.sleep(0.3)  # so that its start, with this large argument, is committed by itself
+    return len(data)
+
+
+@wakelog.workflow
+async def large_input():
+    return await slow(random.Random(0).randbytes(2 << 20))
 
 
 def fetch(url):
@@ -83,13 +94,15 @@ def test_a_link_is_signed_and_short_lived(store, project):
 def test_an_outage_of_the_bucket_makes_a_run_wait(location, service, monkeypatch, background):
     with Wire(service("s3")) as wire:
         monkeypatch.setenv("AWS_ENDPOINT_URL", wire.url)
-        with wakelog.open() as store:
+        with wakelog.open(lease=1) as store:
             wire.is_down = True
+            other = background(store.run, large_input)
             run = background(store.run, main, {"word": "w", "size": 2 << 20}, run_id="r")
             time.sleep(2.5)
-            assert store.get("r").status == "running"
+            assert len(store.runs("running")) == 2
             wire.is_down = False
             assert run.result().result == 2 << 20 and not run.result().recovered
+            assert other.result().result == 2 << 20
             assert [file.state for file in store.evidence("r")] == ["kept"] * 2
 
 
@@ -188,6 +201,21 @@ def test_backups_in_a_bucket_rotate_drill_and_restore(store, project, bucket, ne
     assert "missing" in wakelog.drill(dest).problem
 
 
+def test_a_long_backup_keeps_its_lock(bucket, monkeypatch, background):
+    for module in (shelves, renewal):
+        monkeypatch.setattr(module, "LAPSE_SECONDS", 1)
+
+    def take():
+        with shelves.shelf_at(bucket).alone():
+            pass
+
+    with shelves.shelf_at(bucket).alone():
+        second = background(take)
+        time.sleep(2.5)
+        assert not second.done()
+    second.result()
+
+
 def test_a_killed_backup_leaves_no_half_and_its_lock_lapses(project, store, bucket, monkeypatch):
     project.write("""
         import sys
@@ -208,7 +236,8 @@ def test_a_killed_backup_leaves_no_half_and_its_lock_lapses(project, store, buck
         wakelog.drill(dest)
     monkeypatch.setattr(shelves, "LAPSE_SECONDS", 1)
     made = Path(store.backup(dest).path).name
-    assert sorted(Bucket(dest).names()) == [made, "wakelog-backups.json"] and wakelog.drill(dest).ok
+    left = {path.partition("/")[0] for path in objects(dest, "")}
+    assert left == {made, "wakelog-backups.json"} and wakelog.drill(dest).ok
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def test_lost_requests_and_replies_record_everything_once(new_postgres, through,
         )
         assert store.verify().problem is None
         later(days=100)
+        wire.loss = 0.002  # a prune's transactions are long
         assert len(store.prune().runs) == 12 and store.verify().problem is None
         assert blob_names(store) == set() and wire.lost_replies > 10
 
@@ -185,19 +186,17 @@ def test_a_worker_is_notified_and_polls_only_behind_a_pooler(store, new_postgres
 
 
 SKEWED = """
-    import datetime, sys
+    import datetime, types
     from wakelog.model import clock
 
     if os.environ.get("SKEW"):
         real, began = time.time, time.time()
         time.time = lambda: eval(os.environ["SKEW"], {"now": real(), "began": began})
 
-        class Skewed(datetime.datetime):
-            @classmethod
-            def now(cls, zone=None):
-                return datetime.datetime.fromtimestamp(time.time(), zone)
-
-        clock.datetime = Skewed
+        told = datetime.datetime.fromtimestamp
+        clock.datetime = types.SimpleNamespace(
+            now=lambda zone: told(time.time(), zone), fromtimestamp=told
+        )
 
     @wakelog.step
     def work(number):

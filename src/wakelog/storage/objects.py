@@ -75,8 +75,7 @@ class Bucket:
         return self._head(path).get("size")
 
     def version(self, path: str) -> Any:
-        found = self._head(path)
-        return {key: found[key] for key in ("e_tag", "version")} if found else None
+        return _version_in(self._head(path))
 
     def put(self, path: str, file: IO[bytes]) -> None:
         def upload() -> None:
@@ -88,7 +87,8 @@ class Bucket:
     def put_if(self, path: str, data: bytes, version: Any) -> Any:
         """Gives the new version, or None unless the object was at `version`, or absent for None."""
         with contextlib.suppress(AlreadyExistsError, PreconditionError):
-            return self._ask(lambda: self._store.put(path, data, mode=version or "create"))
+            mode = version or "create"
+            return _version_in(self._ask(lambda: self._store.put(path, data, mode=mode)))
         return None
 
     def read(self, path: str) -> Iterator[bytes]:
@@ -119,6 +119,10 @@ class Bucket:
 
     def link(self, path: str, seconds: float) -> str:
         return str(self._ask(lambda: obstore.sign(self._store, "GET", path, timedelta(0, seconds))))
+
+
+def _version_in(facts: dict[str, Any]) -> dict[str, str] | None:
+    return {key: facts[key] for key in ("e_tag", "version") if facts.get(key)} or None
 
 
 class ObjectBlobs:

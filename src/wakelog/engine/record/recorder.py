@@ -4,6 +4,7 @@ Others may append too (a signal, a cancel, a decision). The owner then finds its
 reads what they wrote and chains its own events after it. So there is one journal and no side table.
 """
 
+import contextlib
 import contextvars
 import threading
 import time
@@ -14,6 +15,7 @@ from wakelog.engine.record.log import RunLog
 from wakelog.model.clock import Stopwatch
 from wakelog.model.errors import LeaseLost, StorageError, WakelogError
 from wakelog.model.events import Event, RunStopped
+from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.values import Captured
 from wakelog.storage.appender import Draft
 from wakelog.storage.interfaces import Batch
@@ -39,7 +41,7 @@ class Recorder:
         self._pending: deque[Draft] = deque()
         self._pending_since = 0.0
         self._lock = threading.Lock()
-        self._stopped = False
+        self._stopped = self._has_large = False
         self._context = contextvars.copy_context()
 
     def add(self, event: Event, value: Captured | None = None) -> None:
@@ -47,6 +49,8 @@ class Recorder:
         if not self._pending:
             self._pending_since = time.monotonic()
         self._pending.append(self.log.draft(event, value))
+        if value and len(value.json) >= LARGE_BYTES:
+            self._has_large = True
 
     def flush(self) -> None:
         with self._lock:
@@ -95,7 +99,9 @@ class Recorder:
         try:
             if self._renewed_at.seconds() >= self._lease_seconds / 4:
                 self._renew()
-            if (looks or self._pending) and self._lock.acquire(blocking=False):
+            if self._has_large:
+                self._flush_apart()
+            elif (looks or self._pending) and self._lock.acquire(blocking=False):
                 try:
                     self._exchange()
                 finally:
@@ -106,6 +112,18 @@ class Recorder:
             pass  # a failed commit has set `error`; anything else is tried again next round
         if self.committed or self.error:
             self.on_news()
+
+    def _flush_apart(self) -> None:
+        """A slow or absent blob store must not keep the keeper from renewing leases."""
+
+        def flush() -> None:
+            with contextlib.suppress(WakelogError):  # it is kept in `error`
+                with self._lock:
+                    if not self._stopped:
+                        self._commit()
+
+        if not self._lock.locked():
+            threading.Thread(target=self._context.copy().run, args=[flush], daemon=True).start()
 
     def fail_as_closed(self) -> None:
         self.error = StorageError(f"The store was closed while run {self.log.run_id} was live.")
@@ -131,7 +149,7 @@ class Recorder:
     def _commit(self, last: Draft | None = None, unless_news: bool = False) -> bool:
         if self.error:
             raise self.error
-        drafts = []
+        drafts, self._has_large = [], False
         while self._pending:
             drafts.append(self._pending.popleft())
         try:
