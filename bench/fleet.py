@@ -1,4 +1,4 @@
-"""Workers on PostgreSQL, directly, through PgBouncer and through Temporal. Needs `make services`."""
+"""Workers on PostgreSQL: directly, through PgBouncer and with Temporal. Needs `make services`."""
 
 import os
 import statistics
@@ -25,7 +25,8 @@ async def work(number):
 
 @wakelog.workflow
 async def job():
-    return [await work(number) for number in range(3)][0]["at"]
+    results = [await work(number) for number in range(3)]
+    return results[0]["at"]
 
 
 def wait_until(condition):

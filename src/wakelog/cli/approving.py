@@ -113,7 +113,7 @@ def ask_on_terminal(store: wakelog.Store, run_id: str) -> bool:
 def approve(
     id: RequestId, /, *, note: Note = None, store: Location = None, json: Json = False
 ) -> None:
-    """Grant a request, as the operating-system user. A resume then carries on.
+    """Grant a request, as the operating-system user. A worker or a resume then carries on.
 
     Example: wakelog approve 3f9a --note "checked the diff"
     """

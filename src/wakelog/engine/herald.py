@@ -7,6 +7,7 @@ worker's sweep of the store gives it again.
 import functools
 import logging
 import threading
+import time
 from concurrent.futures import Future
 from datetime import timedelta
 from hashlib import sha256
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from wakelog.engine.temporal import Connection
 
 WORKFLOW_TYPE, SIGNAL = "wakelog.run", "wake"
+_QUIET_SECONDS = 10
 
 
 class Herald:
@@ -29,7 +31,7 @@ class Herald:
         self.name = f"wakelog-{settings.identity()[:12]}"  # also the task queue of its workflows
         self._connection: Connection | None = None
         self._lock = threading.Lock()
-        self._has_complained = False
+        self._quiet_until = 0.0
 
     @property
     def connection(self) -> "Connection":
@@ -75,11 +77,11 @@ class Herald:
         self._complain(None if future.cancelled() else future.exception())
 
     def _complain(self, error: BaseException | None) -> None:
-        if error and not self._has_complained:
+        if error and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
             logging.getLogger("wakelog").warning(
                 "%s The run is safe in the store, and a worker will pass it on.", error
             )
-        self._has_complained = error is not None
 
 
 async def _start(client: Any, **options: Any) -> None:

@@ -117,10 +117,9 @@ class Recorder:
         """A slow or absent blob store must not keep the keeper from renewing leases."""
 
         def flush() -> None:
-            with contextlib.suppress(WakelogError):  # it is kept in `error`
-                with self._lock:
-                    if not self._stopped:
-                        self._commit()
+            with contextlib.suppress(WakelogError), self._lock:  # it is kept in `error`
+                if not self._stopped:
+                    self._commit()
 
         if not self._lock.locked():
             threading.Thread(target=self._context.copy().run, args=[flush], daemon=True).start()
