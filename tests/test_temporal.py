@@ -71,7 +71,7 @@ FLOW = """
 
 def test_a_run_goes_through_task_queues_timers_and_signals_as_ids_alone(project, store):
     project.write(FLOW).cli("start", "flow.py:main", "--id", "other")
-    assert "WORKFLOW_EXECUTION_SIGNALED" in history(store, "other")  # with no worker up
+    assert "WORKFLOW_EXECUTION_STARTED" in history(store, "other")  # with no worker up
     store.start(project.load().main, {"text": "private" * 1_000_000}, run_id="r")
     worker = project.start("worker", "flow.py")
     eventually(lambda: "the signal" in store.get("r").reason)

@@ -4,7 +4,6 @@ The store is written first and is the truth. If this word is lost, in a crash or
 worker's sweep of the store gives it again.
 """
 
-import functools
 import logging
 import threading
 import time
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 WORKFLOW_TYPE, SIGNAL = "wakelog.run", "wake"
 _QUIET_SECONDS = 10
+_MAX_BACKLOG = 10_000  # past it, the word is left to the sweep
 
 
 class Herald:
@@ -60,18 +60,24 @@ class Herald:
 
     def tell(self, row: RunRow) -> None:
         connection = self.connection
-        from temporalio.common import Priority
+        from temporalio.common import Priority, WorkflowIDConflictPolicy
+
+        if connection.backlog > _MAX_BACKLOG:
+            return
 
         task_queue = self.task_queue(row.queue, (row.workflow, row.module or ""))
-        start = functools.partial(
-            _start,
-            args=[row.id, task_queue],
-            id=f"{self.name}/{row.id}",
-            task_queue=self.name,
-            start_signal_args=[task_queue],
-            priority=Priority(3 - (row.priority > 0) + (row.priority < 0)),
-        )
-        connection.submit(start).add_done_callback(self._told)
+        options: dict[str, Any] = {
+            "args": [row.id, task_queue],
+            "id": f"{self.name}/{row.id}",
+            "task_queue": self.name,
+            "task_timeout": timedelta(seconds=5),  # for which a killed worker holds up a decision
+            "priority": Priority(3 - (row.priority > 0) + (row.priority < 0)),
+            "id_conflict_policy": WorkflowIDConflictPolicy.USE_EXISTING,
+        }
+        if row.status != "queued":  # else a workflow that exists is already waiting for a worker
+            options |= {"start_signal": SIGNAL, "start_signal_args": [task_queue]}
+        told = connection.submit(lambda client: client.start_workflow(WORKFLOW_TYPE, **options))
+        told.add_done_callback(self._told)
 
     def _told(self, future: Future[Any]) -> None:
         self._complain(None if future.cancelled() else future.exception())
@@ -82,8 +88,3 @@ class Herald:
             logging.getLogger("wakelog").warning(
                 "%s The run is safe in the store, and a worker will pass it on.", error
             )
-
-
-async def _start(client: Any, **options: Any) -> None:
-    limit = timedelta(seconds=5)  # for which a worker that is killed holds up a decision
-    await client.start_workflow(WORKFLOW_TYPE, start_signal=SIGNAL, task_timeout=limit, **options)

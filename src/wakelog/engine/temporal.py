@@ -18,6 +18,7 @@ with needs_extra("temporal"):
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 5
+_MAX_IN_FLIGHT = 16
 
 
 class Connection:
@@ -27,6 +28,7 @@ class Connection:
         self.address, self._namespace = check_temporal_address(address), namespace
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
+        self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)  # or a burst would time itself out
         self._pending: set[Future[Any]] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="wakelog-temporal", daemon=True)
@@ -52,7 +54,7 @@ class Connection:
 
         async def attempt() -> T:
             try:
-                async with asyncio.timeout(seconds):
+                async with self._in_flight, asyncio.timeout(seconds):
                     return await work(await self._connected())
             except Exception as error:
                 raise StorageError(f"Temporal at {self.address}: {_cause(error)}.") from None
@@ -61,6 +63,10 @@ class Connection:
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return future
+
+    @property
+    def backlog(self) -> int:
+        return len(self._pending)
 
     def close(self) -> None:
         if self._thread.is_alive():

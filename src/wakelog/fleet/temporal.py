@@ -27,7 +27,8 @@ from wakelog.model.errors import WakelogError, summarize
 from wakelog.model.rows import WorkflowKey
 
 _SWEEP_SECONDS = 1  # also how long a due run is left to whoever should have told Temporal
-_RETELL_SECONDS = 5
+_RETELL_SECONDS, _LONGEST_RETELL_SECONDS = 5, 30
+_SWEPT_RUNS = 50
 _ROOM_SECONDS = 1  # how long a turn waits at a full worker before it goes back
 _SHUTDOWN_SECONDS = 3
 
@@ -45,7 +46,7 @@ class TemporalDispatcher:
         self._taken: dict[Turn, Future[None]] = {}
         self._workers: dict[str, Worker | None] = {}  # by task queue
         self._polling: list[asyncio.Task[None]] = []
-        self._tell_at: dict[tuple[str, datetime], float] = {}
+        self._retelling: dict[tuple[str, datetime], tuple[float, float]] = {}  # when, and the pause
         self._sweep_at = 0.0
         self._on_news: Callable[[], None] = lambda: None
 
@@ -138,17 +139,21 @@ class TemporalDispatcher:
         )
         for queue, workflow in self._expected:
             self._poll_turns(queue, workflow)
-        now, tell_at = time.monotonic(), {}
-        for turn in self._store.offers(room):
+        now, retelling = time.monotonic(), {}
+        for turn in self._store.offers(_SWEPT_RUNS):
             row = turn.row
             self._poll_turns(row.queue, turn.workflow)
-            # Nobody else tells of room under a queue's limit.
-            first = now if turn.is_limited else now + _SWEEP_SECONDS / 2
-            if (at := self._tell_at.get(key := (row.id, row.updated_at), first)) <= now:
+            if turn.is_limited:  # nobody else tells of room under a queue's limit
+                if (room := room - 1) >= 0:
+                    self._herald.tell(row)
+                continue
+            first = now + _SWEEP_SECONDS / 2, _RETELL_SECONDS
+            at, pause = self._retelling.get(key := (row.id, row.updated_at), first)
+            if at <= now and self._herald.connection.backlog < _SWEPT_RUNS:
                 self._herald.tell(row)
-                at = now + (_SWEEP_SECONDS if turn.is_limited else _RETELL_SECONDS)
-            tell_at[key] = at
-        self._tell_at = tell_at
+                at, pause = now + pause, min(2 * pause, _LONGEST_RETELL_SECONDS)
+            retelling[key] = at, pause
+        self._retelling = retelling
 
     def ended(self, turn: Turn, *, is_stuck: bool | None) -> None:
         try:
