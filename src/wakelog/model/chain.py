@@ -37,7 +37,7 @@ def link(event: Event, inline: bytes | None, after: Head | Entry) -> Entry:
         body = _encode(event)
     except UnicodeEncodeError:
         body = _encode(_without_surrogates(msgspec.to_builtins(event)))
-    return Entry(event.seq, body, sha256(after.hash + body).digest(), inline)
+    return tuple.__new__(Entry, (event.seq, body, sha256(after.hash + body).digest(), inline))
 
 
 def unlink(entry: Entry, after: Head | Entry, run_id: str) -> Event:

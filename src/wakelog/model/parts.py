@@ -26,6 +26,7 @@ _REFERENCE_WEIGHT = 128
 _MAX_GROUP_PIECES = 2048
 _MIN_CHUNK_BYTES = 400
 _SAMPLE_BYTES = 1 << 15
+_KEPT_LISTS, _LIST_KEY_BYTES = 8, 256
 
 # Each byte is mapped to one of four symbols, and text is cut where four of them spell the anchor:
 # about once in 256 bytes, found at the speed of bytes.find().
@@ -42,11 +43,32 @@ class Splitter:
         # Would-be parts of large values. If they turn up again, the value is one that grows, and
         # it is split after all.
         self._met: set[bytes] = set()
+        # The latest long lists, by how they begin: the text but for its "]", and the pieces.
+        self._lists: dict[bytes, tuple[bytes, list[bytes]]] = {}
 
     def split(self, value: Captured) -> tuple[bytes, dict[bytes, bytes]]:
         """The value's text with references, and the new parts that it needs."""
         parts: dict[bytes, bytes] = {}
+        if SPLIT_BYTES <= len(value.json) < LARGE_BYTES and not isinstance(value.tree, str):
+            short = self._group(
+                list(self._pieces(value.tree, value.json, parts, is_top=True)), parts
+            )
+            if len(short) >= SHARED_BYTES:
+                short = self._refer(sha256(short).digest(), short, parts)
+            return short, parts
         return self._shorten(value.tree, value.json, parts), parts
+
+    def _grown(self, tree: list[Any], text: bytes, parts: dict[bytes, bytes]) -> bytes:
+        """A list such as a transcript, of which only the new end needs work."""
+        start, pieces = self._lists.pop(text[:_LIST_KEY_BYTES], (b"", []))
+        if not (text.startswith(start) and text[len(start)] in b",]"):
+            pieces = []
+        for item in tree[len(pieces) :]:
+            pieces.append((b"," if pieces else b"[") + self._shorten(item, to_json(item), parts))
+        if len(self._lists) >= _KEPT_LISTS:
+            del self._lists[next(iter(self._lists))]
+        self._lists[text[:_LIST_KEY_BYTES]] = text[:-1], pieces
+        return self._group([*pieces, b"]"], parts)
 
     def _shorten(self, tree: Any, text: bytes, parts: dict[bytes, bytes]) -> bytes:
         if len(text) < SHARED_BYTES:
@@ -86,7 +108,9 @@ class Splitter:
             parts[digest] = text
         return reference_to(digest)
 
-    def _pieces(self, tree: Any, text: bytes, parts: dict[bytes, bytes]) -> Iterator[bytes]:
+    def _pieces(
+        self, tree: Any, text: bytes, parts: dict[bytes, bytes], is_top: bool = False
+    ) -> Iterator[bytes]:
         if isinstance(tree, str):
             for chunk in _chunks(text):
                 small = len(chunk) < _MIN_CHUNK_BYTES
@@ -100,7 +124,11 @@ class Splitter:
         else:
             lead = b"{"
             for key, item in tree.items():
-                yield lead + to_json(key) + b":" + self._shorten(item, to_json(item), parts)
+                lead += to_json(key) + b":"
+                inner = text[len(lead) : -1] if len(tree) == 1 else to_json(item)
+                # Only at the top is it certain that the pieces will be stored.
+                may_grow = is_top and type(item) is list and len(inner) >= SPLIT_BYTES
+                yield lead + (self._grown if may_grow else self._shorten)(item, inner, parts)
                 lead = b","
             yield b"}"
 

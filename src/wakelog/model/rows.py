@@ -66,8 +66,7 @@ BLANK_ROW: dict[str, Any] = dict.fromkeys((*_TOTALS, "priority"), 0) | dict.from
 
 
 def row_from(run_id: str, events: Iterable[ev.Event]) -> RunRow:
-    unset: dict[str, Any] = dict.fromkeys(RunRow._fields)
-    return RunRow(**unset | BLANK_ROW | row_changes(events))._replace(id=run_id)
+    return RunRow._make(map((BLANK_ROW | row_changes(events) | {"id": run_id}).get, RunRow._fields))
 
 
 def _columns_set_by(event: ev.Event) -> dict[str, Any]:
@@ -217,6 +216,8 @@ _SETTINGS = frozenset(
 )
 _UPKEEP = frozenset({ev.StoreVerified, ev.BackupMade, ev.BackupDrilled, ev.SealMade})
 _MENTIONED = _SETTINGS | _UPKEEP | {ev.CommitMade, ev.ValuePublished, ev.EvidenceAttached}
+
+INDEXED = _CHANGES_ROW | _CHANGES_APPROVALS | _MENTIONED
 
 
 def mentions(run_id: str, events: Iterable[ev.Event]) -> list[Mention]:

@@ -18,7 +18,7 @@ from wakelog.model.errors import (
 from wakelog.model.events import Event
 from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.retention import payloads_expired
-from wakelog.model.rows import RunRow, Tombstone, approval_changes, mentions, row_changes
+from wakelog.model.rows import INDEXED, RunRow, Tombstone, approval_changes, mentions, row_changes
 from wakelog.model.values import Captured
 from wakelog.storage.interfaces import Batch, Part, Storage
 from wakelog.storage.payloads import Packed, Payloads
@@ -76,15 +76,18 @@ class Appender:
 
     def batch(self, drafts: Iterable[Draft], lease_seconds: float) -> Batch:
         """Chain `drafts` to the head. The head moves only once they are committed."""
-        events, entries, last = [], [], self.head
+        events, entries, last = [], [], self.head  # `events` are those that change a row
         parts: list[Part] = []
         for draft in drafts:
             event, packed = draft.event, draft.packed
             last = chain.link(event, packed.inline if packed else None, last)
-            events.append(event)
+            if type(event) in INDEXED:
+                events.append(event)
             entries.append(last)
             if packed and packed.parts:
                 parts += self.payloads.prepare(packed)
+        if not events:
+            return Batch(self.run_id, entries, parts, {}, lease_seconds)
         return Batch(
             self.run_id,
             entries,

@@ -18,6 +18,7 @@ from wakelog.storage.keys import Key
 # The first byte of stored data says how the rest is held.
 _RAW, _ZSTD, _ENCRYPTED = b"r", b"z", b"e"
 _CACHED_PARTS = 4096
+_decode = msgspec.json.Decoder().decode
 
 
 class Packed(msgspec.Struct, gc=False):
@@ -43,6 +44,8 @@ class Payloads:
         """The caller must commit what it packs, in order: later payloads refer to these parts."""
         text, vault = value.json, self._storage.vault
         is_wanted, found = vault.wants_encryption(text)
+        if not is_wanted and len(text) < parts.SHARED_BYTES:
+            return Packed(sha256(text).hexdigest(), _RAW + text, ())
         key = vault.key() if is_wanted else None
         if len(text) < parts.SHARED_BYTES:
             return _packed(text, (), key, found)
@@ -90,7 +93,8 @@ class Payloads:
     def note(self, digest: str, inline: bytes) -> None:
         """Remember what was stored beside an event."""
         self._inline[digest] = inline
-        self.needs_key = self.needs_key or is_encrypted(inline)
+        if inline[:1] == _ENCRYPTED:
+            self.needs_key = True
 
     def learn_secrets(self) -> None:
         """Before recording a person's words, which may quote a secret of the run."""
@@ -101,7 +105,8 @@ class Payloads:
     def read(self, digest: str | None) -> Any:
         """The JSON tree of the payload that an event names."""
         try:
-            return msgspec.json.decode(parts.join(self._root(digest or ""), self._part))
+            text = self.opened(self._inline.get(digest or ""), digest or "")
+            return _decode(parts.join(text, self._part) if 0 in text else text)
         except (ValueError, RecursionError) as error:
             raise self._damaged(digest or "", str(error)) from None
 
@@ -144,7 +149,7 @@ class Payloads:
         if not data:
             self._raise_if_expired()
             raise self._damaged(digest, "it is missing")
-        if is_encrypted(data):
+        if data[:1] == _ENCRYPTED:
             plain = self._storage.vault.key().decrypt(data[1:], bytes.fromhex(digest))
             if plain is None:
                 raise self._damaged(digest, "it does not decrypt with this key")

@@ -114,7 +114,7 @@ class Settings:
 
     def wants_encryption(self, json_text: bytes) -> tuple[bool, list[str]]:
         found = secrets.found_in(json_text)
-        return bool(found) or self.encrypts_everything(), found
+        return bool(found or self.policy.get("encrypt")), found
 
     def key(self) -> Key:
         expected = self.recorded_key.key if self.recorded_key else None

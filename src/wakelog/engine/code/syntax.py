@@ -28,22 +28,21 @@ class Module:
     def __init__(self, tree: ast.Module) -> None:
         self._functions: dict[tuple[str, int], list[ast.AST]] = defaultdict(list)
         self._statements: dict[str, list[ast.stmt]] = defaultdict(list)
-        for node in ast.walk(tree):
+        self._tree, statements = tree, _statements_in(tree)
+        for node in statements:
             if isinstance(node, _FUNCTIONS):
                 first_line = min(n.lineno for n in (node, *node.decorator_list))
                 self._functions[node.name, first_line].append(node)
-            elif isinstance(node, ast.Lambda):
-                self._functions["<lambda>", node.lineno].append(node)
         for statement in _module_level(tree):
             for name in _bound_by(statement):
                 self._statements[name].append(statement)
-        self._strip = _Strip(self._decorator_names(tree))
+        self._strip = _Strip(self._decorator_names(statements))
         self._pieces: dict[tuple[ast.AST, bool], Piece] = {}
 
-    def _decorator_names(self, tree: ast.Module) -> set[str]:
+    def _decorator_names(self, statements: list[ast.AST]) -> set[str]:
         """`step`, and what stands for it: `import step as task`, `careful = step(retries=3)`."""
         names = set(_OUR_DECORATORS)
-        for node in ast.walk(tree):
+        for node in statements:
             if isinstance(node, ast.ImportFrom) and node.module == "wakelog":
                 names |= {a.asname for a in node.names if a.asname and a.name in _OUR_DECORATORS}
             elif isinstance(node, ast.Assign) and _last_name(node.value) in names:
@@ -53,7 +52,13 @@ class Module:
     def function(self, code: CodeType) -> Piece | None:
         """The function without its own name, which is matched apart. None if it cannot be told."""
         nodes = self._functions.get((code.co_name, code.co_firstlineno), [])
+        if code.co_name == "<lambda>":
+            nodes = [node for node in self._lambdas if node.lineno == code.co_firstlineno]
         return self._piece(nodes[0], anonymous=True) if len(nodes) == 1 else None
+
+    @functools.cached_property
+    def _lambdas(self) -> list[ast.Lambda]:
+        return [node for node in ast.walk(self._tree) if isinstance(node, ast.Lambda)]
 
     def definitions(self, name: str) -> list[Piece]:
         return [self._piece(node, anonymous=False) for node in self._statements.get(name, ())]
@@ -74,6 +79,15 @@ def parse(text: str) -> Module:
             return Module(ast.parse(text))
     except (SyntaxError, ValueError):
         return Module(ast.Module([], []))
+
+
+def _statements_in(tree: ast.AST) -> list[ast.AST]:
+    """Like ast.walk, but several times quicker for leaving out the expressions."""
+    found = [tree]
+    for node in found:
+        for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+            found += getattr(node, field, ())
+    return found
 
 
 def _copy(node: Any) -> Any:

@@ -48,6 +48,11 @@ def has_live_owner(row: RunRow) -> bool:
 
 
 def _is_running(pid: int) -> bool:
+    if os.name == "posix":  # the usual answer, without a slow import
+        try:
+            os.kill(pid, 0)
+        except (ProcessLookupError, PermissionError) as error:
+            return isinstance(error, PermissionError)
     import psutil
 
     try:

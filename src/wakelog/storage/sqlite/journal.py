@@ -26,13 +26,14 @@ from wakelog.storage.sqlite.locks import mark_open
 T = TypeVar("T")
 
 _INSERT_EVENT = "INSERT INTO events VALUES ((? << 32) + ?, ?, ?, ?)"
-# The fence, for 1 to 4 entries: nothing is inserted unless the writer still owns the run.
+_FENCED_ENTRIES = 4
+# The fence, for a few entries: nothing is inserted unless the writer still owns the run.
 _INSERT_IF_OWNER = {
     count: f"""
         INSERT INTO events SELECT (key << 32) + column1, column2, column3, column4
         FROM runs, (VALUES {", ".join(["(?, ?, ?, ?)"] * count)}) WHERE id = ? AND owner = ?
     """
-    for count in range(1, 5)
+    for count in range(1, _FENCED_ENTRIES + 1)
 }
 _OPEN_APPROVAL = "INSERT INTO approvals VALUES (?, ?, ?, ?, true)"
 _CLOSE_APPROVALS = """
@@ -81,11 +82,12 @@ class SqliteJournal(SqlJournal):
             self._writer.close()
 
     def append_if_owner(self, batch: Batch, owner: str) -> bool:
-        if not _needs_more(batch) and not self._shared.waiting and self._write_lock.acquire(False):
+        if not (_needs_more(batch) or self._shared.waiting) and self._write_lock.acquire(False):
             try:  # alone, and one statement: the common case, which needs no BEGIN
-                return unwrap(self._transact(self._append_fenced, batch, owner, begin=False))
+                outcome = self._transact(self._insert_fenced, batch, owner, begin=False)
             finally:
                 self._write_lock.release()
+            return outcome is True or unwrap(outcome)
         return self._shared.append(batch, owner)
 
     def _commit_group(self, group: list[Append]) -> list[Outcome]:
@@ -93,18 +95,20 @@ class SqliteJournal(SqlJournal):
             lambda: [self._append_fenced(it.batch, str(it.fence)) for it in group]
         )
 
-    def _append_fenced(self, batch: Batch, owner: str) -> Outcome:
-        writer, first = self._writer, batch.entries[: len(_INSERT_IF_OWNER)]
+    def _insert_fenced(self, batch: Batch, owner: str) -> Outcome:
+        """Of its first few entries."""
+        writer, first = self._writer, batch.entries[:_FENCED_ENTRIES]
         try:
             writer.execute(_INSERT_IF_OWNER[len(first)], (*sum(first, ()), batch.run_id, owner))
         except apsw.ConstraintError:
             return False
-        if not writer.changes():
-            return taken_over(batch)
-        if _needs_more(batch):
-            rest = msgspec.structs.replace(batch, entries=batch.entries[len(first) :])
-            self._write(writer.last_insert_rowid() >> 32, rest)
-        return True
+        return bool(writer.changes()) or taken_over(batch)
+
+    def _append_fenced(self, batch: Batch, owner: str) -> Outcome:
+        if (outcome := self._insert_fenced(batch, owner)) is True and _needs_more(batch):
+            rest = msgspec.structs.replace(batch, entries=batch.entries[_FENCED_ENTRIES:])
+            self._write(self._writer.last_insert_rowid() >> 32, rest)
+        return outcome
 
     def create_if_new(self, batch: Batch, settings_seq: int) -> bool:
         def create() -> bool:
@@ -189,7 +193,8 @@ class SqliteJournal(SqlJournal):
             )
         if batch.parts or batch.mentions:
             self.cleanup.note(batch, self._writer)
-        self._writer.executemany(_INSERT_EVENT, [(key, *entry) for entry in batch.entries])
+        if batch.entries:
+            self._writer.executemany(_INSERT_EVENT, [(key, *entry) for entry in batch.entries])
 
     def _write_row(self, key: int | None, batch: Batch) -> int:
         columns, slots = list(batch.changes), ["?"] * len(batch.changes)
@@ -238,5 +243,5 @@ def _needs_more(batch: Batch) -> bool:
         or batch.parts
         or batch.approvals
         or batch.mentions
-        or len(batch.entries) > len(_INSERT_IF_OWNER)
+        or len(batch.entries) > _FENCED_ENTRIES
     )
