@@ -1,4 +1,6 @@
-"""The Store: the one object that users hold."""
+"""The Store: the one object that users hold. What a run does not need is imported when used."""
+
+from __future__ import annotations
 
 import asyncio
 import itertools
@@ -8,13 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from wakelog.audit import checking, saving
-from wakelog.audit import files as audited_files
-from wakelog.audit.checking import AuditCheck
-from wakelog.audit.report import Audit, joined
-from wakelog.audit.runs import RunAuditor
 from wakelog.authority.approvals import Approvals
 from wakelog.authority.people import People
 from wakelog.authority.policy import Policy
@@ -22,7 +19,6 @@ from wakelog.authority.tokens import Tokens
 from wakelog.engine import driver, opening, operations, overview, run, threads
 from wakelog.engine.enqueuing import enqueue
 from wakelog.engine.execution import Runtime
-from wakelog.engine.fork import fork
 from wakelog.engine.herald import Herald
 from wakelog.engine.loops import Loops
 from wakelog.engine.opening import Intent
@@ -32,11 +28,8 @@ from wakelog.engine.record.keeper import Keeper
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.run import Event, Progress, Run
 from wakelog.engine.workflow.definition import Workflow, check_workflow, defined_workflow
-from wakelog.evidence import attachments, bundles, published, seals
-from wakelog.evidence.attachments import Attachment
-from wakelog.evidence.provenance import Provenance, provenance
+from wakelog.evidence import published
 from wakelog.evidence.published import Published
-from wakelog.evidence.verify import Verification, verify_store
 from wakelog.model import events as ev
 from wakelog.model.budget import Budget
 from wakelog.model.durations import Duration, to_seconds
@@ -50,11 +43,19 @@ from wakelog.storage.appender import Appender, unknown_run
 from wakelog.storage.files import written_whole
 from wakelog.storage.location import find, open_storage, place_of
 from wakelog.storage.settings import Settings
-from wakelog.upkeep import backups, expiry, restoring
-from wakelog.upkeep.backups import Backup
+from wakelog.upkeep import expiry
 from wakelog.upkeep.pruning import Pruner, Pruning
-from wakelog.upkeep.restoring import Drill, Restored
 from wakelog.upkeep.tracking import Tracking
+
+if TYPE_CHECKING:
+    from wakelog.audit.checking import AuditCheck
+    from wakelog.audit.report import Audit
+    from wakelog.evidence.attachments import Attachment
+    from wakelog.evidence.provenance import Provenance
+    from wakelog.evidence.seals import Seal
+    from wakelog.evidence.verify import Verification
+    from wakelog.upkeep.backups import Backup
+    from wakelog.upkeep.restoring import Drill, Restored
 
 Until = Literal["idle", "done"]
 FilePath = str | os.PathLike[str]
@@ -69,7 +70,7 @@ def open(
     *,
     create: bool = True,
     lease: Duration = 20,
-) -> "Store":
+) -> Store:
     """Open a store, setting it up on first use.
 
     Args:
@@ -92,6 +93,8 @@ def open(
 
 def verify_bundle(bundle: FilePath, *, seal: FilePath | None = None) -> Verification:
     """Check an exported run, with no store. With `seal`, also that the same key signed both."""
+    from wakelog.evidence import bundles
+
     return _verified(seal, lambda read: bundles.verify_bundle(_path(bundle), read))
 
 
@@ -100,33 +103,42 @@ def restore(backup: FilePath, to: FilePath, *, partial: bool = False) -> Restore
 
     With `partial`, a damaged or missing blob is left out instead of failing the restore.
     """
+    from wakelog.upkeep import restoring
+
     return restoring.restore(place_of(backup), find(to), partial)
 
 
-def drill(backup: FilePath, *, record_in: "Store | None" = None) -> Drill:
+def drill(backup: FilePath, *, record_in: Store | None = None) -> Drill:
     """Restore a backup to a temporary folder and verify all of it.
 
     The outcome and the time it took are recorded in `record_in`, if the backup is of that store.
     """
+    from wakelog.upkeep import restoring
+
     return restoring.drill(place_of(backup), record_in._settings if record_in else None)
 
 
 def audit_files(*paths: FilePath) -> Audit:
     """Audit agents' traces and test reports, or folders of them. It needs no store."""
-    return audited_files.audit_files(Path(path).expanduser() for path in paths)
+    from wakelog.audit import files
+
+    return files.audit_files(Path(path).expanduser() for path in paths)
 
 
 def check_audit(
-    report: FilePath, *, store: "Store | None" = None, files: Iterable[FilePath] = ()
+    report: FilePath, *, store: Store | None = None, files: Iterable[FilePath] = ()
 ) -> AuditCheck:
     """Derive every claim of a JSON report again. `files` says where its traces are now."""
+    from wakelog.audit import checking
+
     storage = store._storage if store else None
     return checking.check(checking.load(_path(report)), storage, map(_path, files))
 
 
-def _verified(
-    seal: FilePath | None, check: Callable[[seals.Seal | None], Verification]
-) -> Verification:
+def _verified(seal: FilePath | None, check: Callable[[Seal | None], Verification]) -> Verification:
+    from wakelog.evidence import seals
+    from wakelog.evidence.verify import Verification
+
     try:
         return check(None if seal is None else seals.read(_path(seal)))
     except Tampered as error:
@@ -345,6 +357,8 @@ class Store:
 
     def fork(self, run_id: str, *, at: int, new_id: str | None = None) -> Run:
         """Copy the record before call `at` into a new, queued run. Resume that to go on."""
+        from wakelog.engine.fork import fork
+
         new_id = opening.new_run_id() if new_id is None else check_run_id(new_id)
         if at is None:
             raise UsageError("A fork needs at=, the number of the first call to leave out.")
@@ -404,6 +418,8 @@ class Store:
 
     def describe(self, run_id: str, *, calls: bool = True) -> dict[str, Any]:
         """The run as plain JSON, as `wakelog show --json` prints it. Needs none of its classes."""
+        from wakelog.evidence import attachments
+
         log, events = RunLog(self._storage, check_run_id(run_id)), []
         while True:  # until the row and the events are of the same moment
             events += log.read()
@@ -419,6 +435,10 @@ class Store:
 
     def audit(self, run_id: str, *others: str, save: bool = False) -> Audit:
         """What runs met on the way, from their journals and traces. `save` keeps it as a report."""
+        from wakelog.audit import saving
+        from wakelog.audit.report import joined
+        from wakelog.audit.runs import RunAuditor
+
         run_ids = dict.fromkeys(self._row(each).id for each in (run_id, *others))
         audits = [RunAuditor(self._storage).audit(each) for each in run_ids]
         children = {id for it in audits for id in it.runs[0].heads if id != it.runs[0].id}
@@ -429,6 +449,8 @@ class Store:
 
     def evidence(self, run_id: str, *, to: FilePath | None = None) -> list[Attachment]:
         """The files of a run and its children. With `to`, also write them under that folder."""
+        from wakelog.evidence import attachments
+
         found = attachments.of_family(self._storage, self._row(run_id).id)
         if to is not None:
             attachments.save(found, _path(to))
@@ -441,6 +463,8 @@ class Store:
 
     def provenance(self, commit: str, *, repo: FilePath | None = None) -> Provenance:
         """Which run made a commit, with its trailers checked against the journal."""
+        from wakelog.evidence.provenance import provenance
+
         return provenance(self._storage, commit, repo)
 
     def hold(self, run_id: str, *, note: str | None = None) -> str:
@@ -460,6 +484,8 @@ class Store:
 
     def backup(self, dest: FilePath, *, keep: int | None = None) -> Backup:
         """Add a backup to the folder `dest`, and delete all but the newest `keep` there."""
+        from wakelog.upkeep import backups
+
         keep = self.policy.all()["backup.keep"] if keep is None else read_count(keep, "keep")
         return backups.make(self._settings, place_of(dest), keep)
 
@@ -493,15 +519,21 @@ class Store:
 
     def verify(self, *, seal: FilePath | None = None) -> Verification:
         """Check chains, payloads and derived rows; with `seal`, also what it covers."""
+        from wakelog.evidence.verify import verify_store
+
         return _verified(seal, lambda read: verify_store(self._storage, read))
 
     def seal(self, to: FilePath) -> None:
         """Write a signed checkpoint over all runs. Keep it where the store's writers cannot."""
+        from wakelog.evidence import seals
+
         with written_whole(_path(to)) as file:
             file.write(seals.make(self._settings))
 
     def export(self, run_id: str, to: FilePath) -> None:
         """Write a run and its children as a signed bundle."""
+        from wakelog.evidence import bundles
+
         run_id = self._row(run_id).id
         self._settings.refresh()
         with written_whole(_path(to)) as file:
