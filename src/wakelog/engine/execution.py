@@ -127,11 +127,26 @@ class Execution:
         work: Callable[["Execution"], Coroutine[Any, Any, None]],
         context: contextvars.Context,
     ) -> None:
-        """Run a request's I/O on the host loop once it has its slots. It must call `finished`."""
+        """Run a request's I/O on the host loop once it has its slots."""
         if limits:
             self.slots.acquire(request, limits, lambda: self.spawn(request, (), work, context))
         else:
-            self._tasks[request] = self.host.create_task(work(self), context=context)
+            self._tasks[request] = self.host.create_task(
+                self._attend(request, work), context=context
+            )
+
+    async def _attend(
+        self, request: Request, work: Callable[["Execution"], Coroutine[Any, Any, None]]
+    ) -> None:
+        try:
+            await work(self)
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:  # Ctrl-C, a lost lease or a full disk: not the call's fault
+            self.abort(error)
+        finally:
+            self.tally.activity.running.pop(request, None)
+            self.finished(request)
 
     def finished(self, request: Request) -> None:
         self._tasks.pop(request, None)

@@ -78,15 +78,8 @@ class _KeyRequest(Request):
         live.spawn(self, (), self._run, contextvars.Context())
 
     async def _run(self, live: Execution) -> None:
-        try:
-            if not (self.withdrawn or live.winding_down):
-                await self._work(live)
-        except asyncio.CancelledError:
-            pass
-        except BaseException as error:
-            live.abort(error)
-        finally:
-            live.finished(self)
+        if not (self.withdrawn or live.winding_down):
+            await self._work(live)
 
     async def _work(self, live: Execution) -> None:
         raise NotImplementedError

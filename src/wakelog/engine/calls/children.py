@@ -1,6 +1,5 @@
 """`child`: a workflow run as a run of its own, on behalf of one call of its parent."""
 
-import asyncio
 import contextlib
 import contextvars
 import dataclasses
@@ -130,20 +129,13 @@ class _Child(Request):
 
     async def _run(self, live: Execution) -> None:
         self.keeps_slots = False
-        try:
-            if not (self.withdrawn or self.unwanted or live.winding_down):
-                await self._begin(live)
-                if self.unwanted or not self._is_left_to_workers(live):
-                    while not self.unwanted and await self._execute(live):
-                        pass
-            if self.unwanted and not (self.withdrawn or self.answered):
-                self._wind_up(live)
-        except asyncio.CancelledError:
-            pass
-        except BaseException as error:
-            live.abort(error)
-        finally:
-            live.finished(self)
+        if not (self.withdrawn or self.unwanted or live.winding_down):
+            await self._begin(live)
+            if self.unwanted or not self._is_left_to_workers(live):
+                while not self.unwanted and await self._execute(live):
+                    pass
+        if self.unwanted and not (self.withdrawn or self.answered):
+            self._wind_up(live)
 
     async def _begin(self, live: Execution) -> None:
         """Commit first: a child must never exist, or start over, without its parent knowing."""

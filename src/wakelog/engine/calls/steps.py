@@ -98,20 +98,12 @@ class StepRequest(Request):
             live.wait(self, Wait(reason, until, needs_only_time=True))
 
     async def _run(self, live: Execution) -> None:
-        try:
-            if self.attempt:
-                await self._invoker.wait_for_thread()  # two attempts of one call never overlap
-            if self.step.evidence:
-                await self._before_overwriting(live)
-            if not (self.withdrawn or live.winding_down):
-                await self._work(live)
-        except asyncio.CancelledError:
-            pass
-        except BaseException as error:  # Ctrl-C, a lost lease or a full disk: not the step's fault
-            live.abort(error)
-        finally:
-            live.tally.activity.running.pop(self, None)
-            live.finished(self)
+        if self.attempt:
+            await self._invoker.wait_for_thread()  # two attempts of one call never overlap
+        if self.step.evidence:
+            await self._before_overwriting(live)
+        if not (self.withdrawn or live.winding_down):
+            await self._work(live)
 
     async def _before_overwriting(self, live: Execution) -> None:
         """Copy the evidence of an attempt that a crash cut short, even after an edit."""
