@@ -109,6 +109,8 @@ def main(folder: Path, store: wakelog.Store) -> None:
     [request] = store.approvals.pending("demo")
     finish(start(folder, "approve", request.id, "--note", "answered by the demo"))
     finish(start(folder, "resume", "demo"), lines=4)
+    if left := store.get("demo").result["open"]:
+        print(f"Stuck on {left} findings that ruff cannot fix. With fixer=, an agent tries them.")
 
     heading("5. What the record says")
     finish(start(folder, "why", store.get("demo").result["commit"][:12]))

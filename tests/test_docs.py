@@ -1,0 +1,483 @@
+"""The manual's examples, run from its Markdown, and its links.
+
+A new example fails here until its page's test tries it or NOT_RUN says why it cannot.
+"""
+
+import getpass
+import json
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import manual
+import wakelog
+from made_up_traces import RECOVERED, jsonl, save, stream
+from manual import PAGES, ROOT, Reader, examples_of, only_parse, prose_of
+from rig import eventually
+from stand_ins import call
+from wakelog.cli import app
+
+pytestmark = pytest.mark.own_store
+
+WAITING, KILLED = 3, -signal.SIGKILL
+INSTALLS, SERVES, MEASURES = "installs packages", "needs a server", "is a long job for developers"
+# By page, words of the examples that are only parsed. The empty string stands for them all.
+NOT_RUN = {
+    "README": {"make demo": INSTALLS, "make test": INSTALLS, "pip install": INSTALLS},
+    "quickstart": {"-m venv": INSTALLS, "pip install": INSTALLS},
+    "service": {"pip install": INSTALLS, "wakelog serve": SERVES, "WEBHOOK_SECRET": SERVES},
+    "tracking": {"wakelog worker": SERVES, "wakelog prune": SERVES, "curl": SERVES},
+    "deployment": {"": SERVES},
+    "architecture": {"": MEASURES},
+    "faults": {"": MEASURES},
+    "limits": {"": MEASURES},
+    "performance": {"": MEASURES},
+}
+FOLLOWED = set()
+
+
+def is_run(page, example):
+    return not any(words in example.text for words in NOT_RUN.get(page, ()))
+
+
+def follows(page):
+    """Mark the test that must try all of that page's examples."""
+    FOLLOWED.add(page)
+    return pytest.mark.parametrize("page", [page], indirect=True)
+
+
+@pytest.fixture
+def page(request, store, stand_in, tmp_path, monkeypatch, capfd):
+    for name, words in {"python": "", "wakelog": "-m wakelog"}.items():
+        script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {words} "$@"\n'
+        Path(save(stand_in.folder / name, script)).chmod(0o700)
+    (stand_in.folder / "cat").symlink_to(shutil.which("cat", path="/bin:/usr/bin"))
+    settings = save(tmp_path / "home/config", "[user]\nname = Test\nemail = test@localhost\n")
+    monkeypatch.setenv("HOME", str(settings.parent))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    examples = [it for it in examples_of(request.param) if is_run(request.param, it)]
+    failures = request.session.testsfailed
+    yield Reader(request.param, examples, store, monkeypatch, capfd)
+    manual.forget_modules_here()
+    assert request.session.testsfailed > failures or not examples, "these examples were not tried"
+
+
+def borrow(page, name):
+    """Save a file that another page shows."""
+    [text] = [it.text for it in examples_of(page) if it.text.startswith(f"# {name}\n")]
+    save(name, text)
+
+
+@pytest.fixture
+def nightly(page):
+    """The run that the README leaves behind."""
+    borrow("README", "flow.py")
+    page.type("wakelog run flow.py:reviews paths=a.py,b.py --id nightly")
+
+
+def approved(store, workflow, args=None):
+    """Run to a request, grant it, and resume. Gives the request and the run."""
+    run = store.run(workflow, args)
+    [request] = store.approvals.pending(run.id)
+    store.approvals.approve(request.id)
+    return request, store.resume(run.id, workflow)
+
+
+def work_until(page, project, words, condition):
+    _, *rest = shlex.split(page.take("sh", words).text, comments=True)
+    worker = project.start(*rest)
+    eventually(lambda: condition() or worker.poll() is not None)
+    worker.terminate()
+    _, said = worker.communicate(timeout=60)
+    assert worker.returncode == 0 and condition(), said
+
+
+@follows("README")
+def test_the_readme(page):
+    page.save("flow.py")
+    first, second = page.sh("python flow.py"), page.type("python flow.py")
+    assert first.count("working on") == 2
+    assert second == "succeeded ['a.py looks fine', 'b.py looks fine']\n"
+    assert "2 executed" in page.sh("wakelog run")
+    assert "review('a.py') → 'a.py looks fine'" in page.sh("wakelog show")
+    assert "Would run nothing" in page.sh("--plan")
+    assert "0 executed, 2 reused" in page.sh("wakelog resume")
+    assert "Review the files" in page.sh("wakelog why")
+    assert "nightly (reviews, succeeded)" in page.sh("wakelog audit")
+
+
+@follows("quickstart")
+def test_the_quickstart(page):
+    page.save("digest.py")
+    page.sh("CRASH_AT", KILLED)
+    page.sh("show")
+    page.sh("resume", WAITING)
+    page.edit()
+    page.sh("--plan")
+    page.sh("resume", WAITING)
+    assert not Path("outbox.txt").exists()
+    for words in ("approvals", "approve", "resume", "cat", "why", "audit", "verify"):
+        page.sh(words)
+
+
+@follows("state")
+def test_the_tiers_of_state(page, store):
+    [state] = re.findall(r"```json\n(.*?)```", PAGES["state"].read_text("utf-8"), re.DOTALL)
+    sorted_fields = " ".join(re.findall(r"^\| (`.*?) \|", prose_of("state"), re.MULTILINE))
+    assert sorted(re.findall(r"\w+", sorted_fields)) == sorted(json.loads(state))
+    page.save("faq.py")
+    page.sh("git init")
+    page.sh("monday", WAITING)
+    assert not list(Path("site").glob("*.md")) and not store.published()
+    for words in ("approve", "resume", "tuesday", "published", "git -C", "why"):
+        page.sh(words)
+    assert sorted(path.name for path in Path("site").glob("*.md")) == ["101.md", "102.md"]
+    assert [file.name for file in store.evidence("monday")] == ["transcript.txt"] * 2
+
+
+@follows("how-to")
+def test_the_recipes(page, store, project, tmp_path, monkeypatch):
+    borrow("quickstart", "digest.py")
+    assert page.python('run_id="week-2"').run.status == "waiting"
+    page.sh("topics=moons,tides,comets", WAITING)
+    page.sh("fork")
+    assert store.get("trial").status == "queued"
+    page.sh("--at 2", WAITING)
+
+    page.sh("--id capped", WAITING)
+    page.sh("resume capped", WAITING)
+
+    page.save("test_digest.py")
+    import test_digest
+
+    with monkeypatch.context() as patch:
+        (tmp_path / "own").mkdir()
+        test_digest.test_nothing_is_sent_before_approval(tmp_path / "own", patch)
+
+    page.edit()
+    page.sh("--on-edit keep")
+    assert "the weather" in page.type("wakelog run digest.py topics=a --id new", WAITING)
+
+    deployed = Path("digest.py").read_text()
+    renamed = deployed.replace("draft(", "compose(")
+    named = renamed.replace("step\ndef compose", 'step(name="draft")\ndef compose')
+    for source, blocks in (renamed, True), (named.replace('" ".join', '"".join'), False):
+        save("digest.py", source)
+        assert ("Would block" in page.type("wakelog resume week-2 --plan --on-edit keep")) == blocks
+    save("digest.py", deployed)
+
+    Path("outbox.txt").mkdir()  # so that `send` fails
+    store.approvals.approve(store.approvals.pending("week-2")[0].id)
+    assert "in doubt" in page.type("wakelog resume week-2", WAITING)
+    page.sh("resolve")
+    page.sh("resume week-2")
+
+    page.save("ask.py")
+    page.sh("ask.py", WAITING)
+    for words in ("reject", "signal", "resume title"):
+        page.sh(words)
+
+    prompts, replies = [], ["A title that goes on and on", "Tides"]
+    titles = page.python("is_short", ask_model=lambda it: prompts.append(it) or replies.pop(0))
+    assert store.run(calling(titles.write_title, "tides")).result == "Tides"
+    assert ["at most 20" in prompt for prompt in prompts] == [False, True]
+
+    broken = {"b"}
+
+    @wakelog.step
+    def research(topic):
+        if topic in broken:
+            raise ConnectionError
+        return topic
+
+    fan_out = page.workflow("errors=", "notes", research=research, topics=["a", "b", "c"])
+    assert store.run(fan_out, run_id="fan").result == ["a", "c"]
+    broken.clear()
+    assert store.resume("fan", fan_out).result == ["a", "c"]
+    run = store.resume("fan", fan_out, retry_failed=True)
+    assert (run.result, run.executed) == (["a", "b", "c"], 1)
+
+    assert "superseded" in page.sh("show week-2")
+    assert "it is in the outbox" in page.sh("why week-2")
+    assert "IsADirectoryError" in page.sh("audit week-2")
+    assert "call.resolved" in page.sh("log week-2")
+    page.sh("evidence week-2")
+    page.sh("hold")
+    assert store.describe("week-2")["retention"]["hold"]
+    page.sh("export")
+    assert page.sh("verify").startswith("OK")
+
+    page.save("nightly.py")
+    cron = Path("nightly.py").read_text()
+    save("nightly.py", cron.replace("0 2 * * *", "* * * * * *"))  # nobody waits for the night
+    work_until(page, project, "worker", lambda: store.runs(prefix="digest@", status="waiting"))
+    [run] = store.runs(prefix="digest@", status="waiting")
+    assert store.describe(run.id)["budget"]["usd"] == 5
+
+
+def calling(step, *args):
+    @wakelog.workflow
+    async def main():
+        return await step(*args)
+
+    return main
+
+
+@follows("agents")
+def test_agents(page, store, stand_in):
+    verdicts = ({"safe": True, "reason": it} for it in ("fine", "line 3 changes only a comment"))
+    stand_in.replays("claude", *(stream(result={"result": json.dumps(it)}) for it in verdicts))
+    module = page.python()
+    run = store.run(module.judge, {"repo": "."})
+    assert run.result == module.Verdict(True, "line 3 changes only a comment")
+    assert "say which line decided it" in stand_in.asked()[1]["stdin"]
+
+
+def refunds_once_approved(page, store, server):
+    server.script = [call("refund", order=7), "Done."]
+    request, run = approved(store, page.python().support, {"message": "Refund order 7"})
+    assert "7" in json.dumps(request.shown) and run.result == "Done."
+    assert len(server.requests) == 2 and "refunded order 7" in json.dumps(server.requests[1])
+
+
+@follows("pydantic-ai")
+def test_pydantic_ai(page, store, server):
+    store.people.add(getpass.getuser(), roles=["finance"])
+    refunds_once_approved(page, store, server)
+
+
+@follows("openai-agents")
+def test_openai_agents(page, store, server):
+    refunds_once_approved(page, store, server)
+
+
+@follows("langgraph")
+def test_langgraph(page, store):
+    module = page.python()
+    assert [it.content for it in module.state["messages"]] == ["Hello", "You said: Hello"]
+    assert [run.id for run in store.runs()] == ["thread:ticket-7"]
+
+
+@follows("opentelemetry")
+def test_opentelemetry(page):
+    borrow("README", "flow.py")  # in a process of its own, since a provider is set for good
+    save("flow.py", page.take("python").text + Path("flow.py").read_text())
+    assert '"name": "invoke_workflow reviews"' in page.type("python flow.py")
+
+
+@follows("audit")
+def test_audit(page, nightly):
+    assert "nightly (reviews, succeeded)" in page.sh("audit nightly")
+    for day in ("monday", "tuesday", "wednesday"):
+        page.type(f"wakelog run flow.py:reviews paths=a.py --id {day}")
+    assert "wednesday" in page.sh("monday")
+    save(Path.home() / ".claude/projects/my-app/session.jsonl", RECOVERED)
+    assert "No rule to make target" in page.sh(".claude")
+    page.sh("html")
+    assert "<html" in Path("nightly.html").read_text("utf-8")
+
+    [table] = re.findall(r"```toml\n(.*?)```", PAGES["audit"].read_text("utf-8"), re.DOTALL)
+    [(group, entries)] = tomllib.loads(table)["project"]["entry-points"].items()
+    save("my_package.py", page.take("python").text)
+    save("mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    save("mine-1.dist-info/entry_points.txt", f"[{group}]\njobs = {entries['jobs']}\n")
+    save("jobs", jsonl({"id": 1, "job": "a", "error": "out of paper"}))
+    assert "out of paper" in page.type("python -m wakelog audit jobs")
+
+
+@follows("authority")
+def test_authority(page, store, ran):
+    @wakelog.step
+    def act(what):
+        ran.append(what)
+
+    deploy = page.workflow('"deploy"', plan="v2", deploy=act)
+    run = store.run(deploy)
+    [request] = store.approvals.pending()
+    with pytest.raises(wakelog.NotAllowed):
+        store.approvals.approve(request.id, by="releaser")
+    store.people.add("releaser", roles=["release"])
+    store.approvals.approve(request.id, by="releaser")
+    assert not ran and store.resume(run.id, deploy).status == "succeeded" and ran == ["v2"]
+
+    def charge_and_lose_the_reply(invoice):
+        ran.append(invoice)
+        raise ConnectionError
+
+    bank = SimpleNamespace(charge=charge_and_lose_the_reply, find=lambda it: it in ran and "paid")
+    assert store.run(calling(page.python("look_up", bank=bank).charge, "INV-7")).result == "paid"
+    assert ran.count("INV-7") == 1
+
+    prices = [10]
+    buy = page.workflow("unchanged", current_price=lambda sku: prices[-1], sku="tea", buy=act)
+    run = store.run(buy)
+    prices.append(12)
+    store.approvals.approve(store.approvals.pending()[0].id)
+    assert store.resume(run.id, buy).status == "blocked" and "tea" not in ran
+
+
+@follows("guarantees")
+def test_guarantees(page, store, ran):
+    def charge(cents, idempotency_key):
+        ran.append(idempotency_key)
+        if len(ran) == 1:
+            raise ConnectionError
+        return "paid"
+
+    module = page.python("idempotency_key", payments=SimpleNamespace(charge=charge))
+    assert store.run(calling(module.charge, 100)).result == "paid"
+    assert len(ran) == 2 and len(set(ran)) == 1
+
+
+@follows("evidence")
+def test_evidence(page, store, stand_in):
+    for name in ("test-results/trace.zip", "logs/app/today.txt"):
+        save(name, name)
+    run = store.run(calling(page.python("run_suite", run_tests=lambda: "2 passed").run_suite))
+    kept = {file.name: file.kind for file in store.evidence(run.id)}
+    assert kept.keys() == {"test-results/trace.zip", "logs/app/today.txt", "summary.md"}
+    assert kept["summary.md"] == "report"
+
+    stand_in.replays("pytest", ("1 failed", "", 1))
+    done = store.run(page.workflow("shell", "done", repo=".")).result
+    assert (done.returncode, done.stdout) == (1, "1 failed")
+
+    publishing = page.workflow("publish", "last, version", report={"left": 3})
+    assert [store.run(publishing).result for _ in "12"] == [({}, 1), ({"left": 3}, 2)]
+
+    page.type("git init --quiet repo")
+    save("repo/src/a.py", "")
+    save("repo/other.py", "")
+    _, run = approved(store, page.workflow("git.commit", "commit", repo="repo", diff="+a"))
+    shown = page.type(f"git -C repo show --name-only {run.result}")
+    assert "Wakelog-Approver" in shown and "src/a.py" in shown and "other.py" not in shown
+
+
+@follows("backups")
+def test_backups(page, store, nightly, monkeypatch):
+    page.sh("wakelog backup")
+    assert page.sh("wakelog drill").startswith("OK")
+    Path("elsewhere").mkdir()
+    Path("elsewhere/mnt").symlink_to(Path("mnt").absolute())
+    with monkeypatch.context() as patch:
+        patch.chdir("elsewhere")
+        page.sh("wakelog restore")
+    with wakelog.open("elsewhere/.wakelog", create=False) as restored:
+        assert restored.get("nightly").result == store.get("nightly").result
+
+
+@follows("retention")
+def test_retention(page, store, nightly, later):
+    assert page.sh("policy") and store.policy.all()["retention.trace"] == "14 days"
+    assert "expires" in page.sh("show")
+    page.sh("hold")
+    later(days=31)
+    assert "nightly" not in page.sh("prune")
+    page.type("wakelog hold nightly --release")
+    assert "nightly" in page.type("wakelog prune --dry-run")
+
+
+@follows("service")
+def test_service(page, store):
+    page.sh("tokens add")
+    [token] = store.tokens.all()
+    assert set(token.rights) == {"view", "approve"} and token.id in page.sh("wakelog tokens")
+    page.type(page.take("sh", "revoke").text.replace(" ID", f" {token.id}"))
+    assert not store.tokens.all()
+
+
+@follows("tracking")
+def test_tracking(page, store):
+    page.python("build-7", store=store, platform=SimpleNamespace(status=lambda id: "running"))
+    row = store.tracking.get("ci", "build-7")
+    assert row.status == "succeeded" and row.expires_at
+    platforms = page.python("PLATFORMS").PLATFORMS  # neither connects until it is polled
+    assert [platform.name for platform in platforms] == ["temporal", "billing"]
+    platforms[0].close()
+    page.sh("tracking track")
+    assert "order-7" in page.sh("wakelog tracking")
+    page.sh("tokens add")
+    assert [set(token.rights) for token in store.tokens.all()] == [{"track"}]
+
+
+@follows("workers")
+def test_workers(page, store, project):
+    borrow("README", "flow.py")
+    page.sh("wakelog start")
+    [queued] = store.runs(status="queued")
+    for _ in range(5):
+        page.sh("policy set")
+
+    def all_is_done():
+        kept = [*Path().glob("mnt/backups/wakelog/*/manifest.json"), *Path().glob("mnt/audit/*/*")]
+        return store.get(queued.id).status == "succeeded" and len(kept) == 2
+
+    work_until(page, project, "wakelog worker", all_is_done)
+
+    from flow import reviews
+
+    schedule = page.python("Schedule", reviews=reviews).nightly
+    assert (schedule.workflow, schedule.timezone) == (reviews, "Europe/Berlin")
+
+    @wakelog.workflow
+    async def train(shard: int): ...
+
+    assert store.run(page.workflow("child", train=train)).status == "waiting"
+    assert [run.queue for run in store.runs(status="queued", workflow=train.name)] == ["gpu"]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_example_is_run_or_parsed(name):
+    examples = examples_of(name)
+    assert name in FOLLOWED or not [it for it in examples if is_run(name, it)]
+    for words in NOT_RUN.get(name, ()):
+        assert not words or any(words in it.text for it in examples), f"{words} is gone"
+    for example in examples:
+        if not is_run(name, example):
+            only_parse(example)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    prose, broken = re.sub(r"`[^`\n]*`", "code", prose_of(name)), []
+    defined = dict(re.findall(r"^\[(.+?)\]: (\S+)", prose, re.MULTILINE))
+    assert set(re.findall(r"\]\[(.+?)\]", prose)) == set(defined)
+    for link in [*re.findall(r"\]\((.+?)\)", prose), *defined.values()]:
+        path, _, anchor = link.partition("#")
+        target = PAGES[name].parent / path if path else PAGES[name]
+        if "://" not in link and not (
+            target.exists() and (not anchor or anchor in anchors_of(target.stem))
+        ):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page_and_example():
+    files = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    paths = {file.relative_to(ROOT).as_posix() for file in files}
+    assert paths <= set(re.findall(r"\]\((.+?)[#)]", prose_of("README")))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_names_in_the_prose_exist(name):
+    prose = prose_of(name)
+    key_labels = {"encrypt", "sign", "id"} if name == "storage" else set()
+    assert set(re.findall(r"`wakelog ([a-z]+)\b", prose)) <= {*app, *key_labels}
+    tests = set(re.findall(r"`(test_\w+\.py)`", prose))
+    assert tests <= {file.name for file in ROOT.glob("tests/*.py")}
