@@ -409,6 +409,8 @@ def test_tracking(page, store):
     assert "order-7" in page.sh("wakelog tracking")
     page.sh("tokens add")
     assert [set(token.rights) for token in store.tokens.all()] == [{"track"}]
+    page.sh("track billing")
+    assert store.tracking.get("billing", "invoice-7").status == "running"
 
 
 @follows("workers")
