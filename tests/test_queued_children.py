@@ -36,6 +36,19 @@ FLOW = """
     async def main(words, limit=None, sends=False):
         calls = (wakelog.child(inner, {"word": w, "sends": sends}, queue="far") for w in words)
         return await wakelog.parallel(calls, limit=limit)
+
+    @wakelog.workflow
+    async def top(word):
+        return await wakelog.child(main, {"words": word, "sends": True})
+
+    @wakelog.workflow
+    async def after(word):
+        await work(word)
+        return await wakelog.child(inner, {"word": "same"}, queue="far")
+
+    @wakelog.workflow
+    async def hasty():
+        await asyncio.gather(wakelog.child(inner, {"word": "a"}, queue="far"), work("b"))
 """
 
 
@@ -133,3 +146,38 @@ def test_a_grant_does_not_reach_into_a_queue(project):
     project.run({"words": "a"})
     project.store.approvals.approve(project.store.approvals.pending()[0].id)
     assert "Leave out queue=" in project.run().reason and children(project.store) == []
+
+
+def test_an_edit_cancels_what_a_dropped_child_has_queued(project, store):
+    store.run(project.write(FLOW).load().top, {"word": "a"}, run_id="r")
+    store.resume("r", args={"word": "b"})
+    project.start("worker", "flow.py")
+    until(store, "succeeded")
+    assert project.ran() == ["began b", "ended b", "sent b"] and store.runs("queued") == []
+
+
+def test_a_decision_on_a_failed_child_carries_its_parent_on(fleet, store):
+    fleet.set("fail a")
+    start(fleet, words="a")
+    until(store, "failed")
+    fleet.clear("fail a"), fleet.ran()
+    store.resolve(children(store)[0].id, action="retry")
+    assert until(store, "succeeded").result == [("a", fleet.far.pid)]
+    assert fleet.ran() == ["began a", "ended a"]
+
+
+def test_a_child_starts_over_in_its_queue(fleet, store):
+    store.start(fleet.load().after, {"word": "a"}, run_id="r")
+    until(store, "succeeded"), fleet.ran()
+    store.resume("r", args={"word": "b"})
+    assert until(store, "succeeded").result == ("same", fleet.far.pid)
+    assert fleet.ran() == ["began b", "ended b", "began same", "ended same"]
+    assert store.get("r").spent.usd == 4 and store.verify().ok
+
+
+def test_cancelling_a_failed_parent_stops_what_it_left_in_a_queue(project, store):
+    project.write(FLOW).set("fail b")
+    assert store.run(project.load().hasty, run_id="r").status == "failed"
+    assert store.cancel("r").status == "failed" and children(store)[0].status == "cancelled"
+    with pytest.raises(wakelog.Conflict, match="already failed"):
+        store.cancel("r")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from wakelog.engine import opening, operations
+from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.workflow.definition import Workflow
 from wakelog.model import events as ev
@@ -69,3 +70,18 @@ def enqueue(
         storage.vault.refresh()
         log.read(missing_ok=True)
         log.amend(decide, whole_store=reason_to_skip is not None)
+
+
+def start_over(log: RunLog, queue: str, since: int | None, budget: Budget | None) -> None:
+    """Queue a child again, with its records superseded. Not while it is live."""
+
+    def decide(row: RunRow | None) -> list[Draft]:
+        if row is None or ownership.has_live_owner(row):
+            return []
+        log.check_unpruned()
+        return [
+            *opening.redo(log, since=since),
+            Draft(ev.RunQueued(queue=queue, since=since, budget=budget)),
+        ]
+
+    log.amend(decide)

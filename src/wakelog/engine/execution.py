@@ -210,6 +210,8 @@ class Execution:
 
     async def _stop(self, end: Ending) -> None:
         try:
+            if end.event.unused:
+                operations.recall_children(self.log, set(end.event.unused))
             for request in list(self._live):
                 if end.event.status in ("succeeded", "cancelled"):
                     self._abandon(request)

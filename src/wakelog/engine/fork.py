@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from wakelog.engine.calls.children import child_id
+from wakelog.engine.calls.child_request import child_id
 from wakelog.engine.operations import operator
 from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev

@@ -175,10 +175,10 @@ def opening_events(
     history, arguments = log.history, new_arguments(log, workflow, intent)
     if is_over:
         return []
-    redo = _redo(log, intent)
+    redone = redo(log, intent.at, intent.since)
     crashed = row.status == "running"
     drafts = [Draft(ev.RunInterrupted(owner=row.owner or ""))] if crashed else []
-    if refusal := _reason_not_to_start(log, intent, crashed, bool(redo)):
+    if refusal := _reason_not_to_start(log, intent, crashed, bool(redone)):
         if not crashed and (row.status, row.reason) == refusal:
             return []
         event = ev.RunStopped(status=refusal[0], reason=refusal[1], **history.spent._asdict())
@@ -189,7 +189,7 @@ def opening_events(
     started.unqueued = bool(row.queue and intent.gates)
     fatal = set(history.fatal)
     started.retry = tuple(r.start.call for r in history.current() if _is_retried(r, fatal, intent))
-    return [*drafts, log.draft(started, arguments), *redo, *_reread(log, started.retry)]
+    return [*drafts, log.draft(started, arguments), *redone, *_reread(log, started.retry)]
 
 
 def _reread(log: RunLog, retried: tuple[int, ...]) -> list[Draft]:
@@ -247,16 +247,16 @@ def _digest_of(name: str, arguments: dict[str, Any], workflow: Workflow[..., Any
         return None
 
 
-def _redo(log: RunLog, intent: Intent) -> list[Draft]:
+def redo(log: RunLog, at: int | None = None, since: int | None = None) -> list[Draft]:
     """Supersede what the caller wants done again. The marks take care of all that follows it."""
-    if intent.at is not None:
-        calls, why = [log.call(intent.at).start.call], f"redone from call {intent.at} on request"
-        start = log.call(intent.at).start
+    if at is not None:
+        calls, why = [log.call(at).start.call], f"redone from call {at} on request"
+        start = log.call(at).start
         if start.kind == "race":
             contestants = f"{start.branch}/{start.ordinal - 1}:"
             under = (r.start for r in log.history.current())
             calls += [other.call for other in under if other.branch.startswith(contestants)]
-    elif intent.since is not None and intent.since != log.history.since:
+    elif since is not None and since != log.history.since:
         calls = [record.start.call for record in log.history.current()]
         why = "work before it in the parent run ran again"
     else:

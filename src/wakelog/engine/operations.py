@@ -1,5 +1,6 @@
 """What people do to a run from outside: signal it, cancel it, or settle one of its calls."""
 
+from collections.abc import Container
 from functools import partial
 from typing import Any, get_args
 
@@ -51,8 +52,11 @@ def signal(storage: Storage, run_id: str, name: str, value: Any) -> None:
 
 def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool = False) -> None:
     """Cancel a run and its unfinished children. A live owner is asked, and stops by itself."""
-    if through_parent and storage.journal.row(run_id) is None:
+    found = storage.journal.row(run_id)
+    if through_parent and found is None:
         return
+    if found and found.status == "failed" and _cancel_queued(storage, run_id, by):
+        return  # they are all that is left of it to stop
 
     def decide(log: RunLog, row: RunRow | None) -> list[Draft]:
         assert row
@@ -84,17 +88,24 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
     loaded = [RunLog.load(storage, run_id)]
     storage.journal.atomically(cancel)
     for child in storage.journal.rows(parent=run_id):
-        if child.status not in ev.FINISHED:
+        if child.status not in ("succeeded", "cancelled"):
             cancel_tree(storage, child.id, f"its parent, run {run_id}", through_parent=True)
 
 
-def recall_children(log: RunLog) -> None:
-    """Cancel the queued children of superseded calls, which workers would otherwise go on with."""
-    if outdated := {id for id, record in log.history.child_calls.items() if record.superseded}:
-        for child in log.storage.journal.rows(parent=log.run_id, statuses=ev.UNFINISHED):
-            if child.queue and child.id in outdated:
-                by = f"an edit of its parent, run {log.run_id}"
-                cancel_tree(log.storage, child.id, by, through_parent=True)
+def recall_children(log: RunLog, unused: Container[int] = ()) -> None:
+    """Cancel what is queued under calls that an edit has dropped, before workers go on with it."""
+    for child, record in log.history.child_calls.items():
+        if (record.superseded or record.start.call in unused) and child not in log.recalled:
+            log.recalled.add(child)
+            _cancel_queued(log.storage, child, f"an edit of run {log.run_id}")
+
+
+def _cancel_queued(storage: Storage, run_id: str, by: str) -> bool:
+    """In its whole family. False if there was none."""
+    found = [it for it in storage.family(run_id) if it.queue and it.status in ev.UNFINISHED]
+    for row in found:
+        cancel_tree(storage, row.id, by, through_parent=True)
+    return bool(found)
 
 
 def wake_parent(storage: Storage, run_id: str) -> None:
@@ -102,12 +113,20 @@ def wake_parent(storage: Storage, run_id: str) -> None:
         if not ((row := storage.journal.row(run_id)) and row.parent):
             return
         parent = storage.journal.row(row.parent)
-        if parent and storage.taken_with(parent).status not in ev.FINISHED:
+        if parent and _cares(storage, parent, row):
             Appender.at_end(storage, parent.id).append(ev.RunWoken(child=run_id))
         if row.owes_parent:
             Appender.at_end(storage, run_id).append(ev.ParentWoken())
 
     storage.journal.atomically(wake)
+
+
+def _cares(storage: Storage, parent: RunRow, child: RunRow) -> bool:
+    status = storage.taken_with(parent).status
+    if status == "failed" and child.status == "succeeded":  # only if it failed with this child
+        call = RunLog.load(storage, parent.id).history.child_calls.get(child.id)
+        return call is not None and call.state == "failed"
+    return status not in ev.FINISHED
 
 
 def resolve(

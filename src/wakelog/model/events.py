@@ -161,6 +161,14 @@ class RunWoken(Event, tag="run.woken", kw_only=True):
     child: str
 
 
+class RunQueued(Event, tag="run.queued", kw_only=True):
+    """A child that is to start over is left for a worker again."""
+
+    queue: str
+    since: int | None = None
+    budget: Budget | None = None
+
+
 class ParentWoken(Event, tag="parent.woken", kw_only=True):
     """The other half of a `run.woken`, for a queued child."""
 
@@ -520,6 +528,7 @@ AnyEvent: TypeAlias = (
     | RunStopped
     | CancelRequested
     | RunWoken
+    | RunQueued
     | ParentWoken
     | SignalSent
     | BranchNamed

@@ -189,6 +189,11 @@ class History:
         for call in event.retry:
             self.calls[call].reopen()
 
+    def _run_queued(self, event: ev.RunQueued) -> None:
+        self.since, self.budget = event.since, event.budget
+        self.fatal = self.cleanup = ()
+        self.cancel = self.last_stop = None
+
     def _run_interrupted(self, event: ev.RunInterrupted) -> None:
         self.interruptions += 1
         self.setbacks += 1
@@ -363,6 +368,7 @@ class History:
 _HANDLERS: dict[type[ev.Event], Callable[[History, Any], None]] = {
     ev.RunCreated: History._run_created,
     ev.RunStarted: History._run_started,
+    ev.RunQueued: History._run_queued,
     ev.RunInterrupted: History._run_interrupted,
     ev.RunStopped: History._run_stopped,
     ev.CancelRequested: History._cancel_requested,

@@ -110,6 +110,13 @@ def _progress_made_by(event: ev.Event) -> dict[str, Any]:
             claimed |= {"queue": None} if event.unqueued else {}
             times = dict.fromkeys(["started_at", *["dequeued_at"] * event.dequeued], event.time)
             return _RUNNING | _described(event.workflow) | claimed | times
+        case ev.RunQueued():
+            place = {
+                "status": "queued",
+                "reason": f'in queue "{event.queue}"',
+                "queue": event.queue,
+            }
+            return place | dict.fromkeys(("owner", "stop_seq", "wake_at"))
         case ev.RunContinued():
             return _RUNNING
         case ev.RunInterrupted():
@@ -142,6 +149,7 @@ _CHANGES_ROW = frozenset(
         ev.RunWaiting,
         ev.RunStopped,
         ev.RunWoken,
+        ev.RunQueued,
         ev.ParentWoken,
         ev.SignalSent,
         ev.CallResolved,

@@ -30,7 +30,7 @@ _PASSING = re.compile(r"status code: (5\d\d|429|408)|HTTP error: (?!builder)")
 class Bucket:
     """Objects under one URL. Credentials are the cloud's usual variables, such as AWS_*."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, checks: bool = True) -> None:
         self.url = check_bucket_url(url)
         for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"):  # obstore would panic
             if name in os.environ and not re.fullmatch(r"https?://\S+", os.environ[name]):
@@ -38,7 +38,8 @@ class Bucket:
         with self._translating():  # once, since a wrong address cannot be told from an outage
             retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=20)}
             self._store: Any = obstore.store.from_url(self.url, retry_config=retries)
-            self._store.list_with_delimiter("none")
+            if checks:
+                self._store.list_with_delimiter("none")
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ class RunLog(Appender):
     def __init__(self, storage: Storage, run_id: str, *, refresh: bool = True) -> None:
         super().__init__(storage, run_id, refresh=refresh)
         self.history = History()
+        self.recalled: set[str] = set()  # children of dropped calls that have been seen to
 
     @staticmethod
     def load(storage: Storage, run_id: str, *, missing_ok: bool = False) -> "RunLog":

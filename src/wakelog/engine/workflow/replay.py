@@ -134,7 +134,8 @@ class Replay(WorkflowLoop):
         if record.outcome:
             self.answer_from_record(request)
         else:
-            request.why = "it is tried again" if record.last_failure else "it has not finished"
+            unfinished = f"the {request.kind} has not finished"
+            request.why = "it is tried again" if record.last_failure else unfinished
             self.unanswered.append(request)
 
     def visit(self, records: Iterable[CallRecord]) -> None:

@@ -41,9 +41,9 @@ def read_address(url: str) -> Address:
     spilled = "".join(str((options or {}).get(key, "")) for key in ("host", "dbname"))
     if options is None or "@" in spilled or re.search(r"[^\d,]", str(options.get("port", ""))):
         raise UsageError(
-            "The store's URL is malformed. It reads postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-            "with any of @ / ? % & or a space in the password percent-encoded, and after a ? only "
-            "schema= and libpq's options."
+            "The store's URL is malformed. It reads postgresql://USER@HOST:PORT/DATABASE. A "
+            "password follows USER after a colon, with any of @ / ? % & or a space "
+            "percent-encoded. After a ? come only schema= and libpq's options."
         )
     if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", schema):
         raise UsageError("The store's schema is a name of lowercase letters, digits and _.")

@@ -29,12 +29,12 @@ def _first_connection(server: Server) -> Iterator[Connection]:
         raise server.translate(error) from None
 
 
-def _object_blobs(layout: schema.Layout) -> Blobs | None:
+def _object_blobs(layout: schema.Layout, checks: bool = True) -> Blobs | None:
     if layout.blobs is None:
         return None
     from wakelog.storage.objects import Bucket, ObjectBlobs
 
-    return ObjectBlobs(Bucket(layout.blobs), layout.blobs_folder or "")
+    return ObjectBlobs(Bucket(layout.blobs, checks=checks), layout.blobs_folder or "")
 
 
 def open_postgres(
@@ -53,7 +53,8 @@ def open_postgres(
             f"The store {address.shown} keeps its blobs in {layout.blobs or 'the database'}, not "
             f"in {blobs}. Unset WAKELOG_BLOBS, or move them by restoring a backup to a new store."
         )
-    kept = _object_blobs(layout) or PostgresBlobs(server)
+    # Listing runs or answering them must not depend on the bucket.
+    kept = _object_blobs(layout, checks=create) or PostgresBlobs(server)
     server.open()
     return address.shown, PostgresJournal(server), kept
 
