@@ -3,14 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-postgres services services-stop lint bench lock
+.PHONY: demo test test-slow test-postgres services services-stop lint bench bench-features lock
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/python -m compileall -q src  # or every process that the tests start compiles it again
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n auto -m slow
 
 test-postgres: $(INSTALLED)
 	$(BIN)/pytest -n auto --store postgres
@@ -21,7 +24,17 @@ services: $(INSTALLED)
 services-stop: $(INSTALLED)
 	$(BIN)/python tests/services.py stop
 
-bench: $(INSTALLED)
+# Beside the peers, which get an environment of their own.
+bench: .venv-bench/.installed services
+	.venv-bench/bin/python bench/compare --chart docs/speed.png
+	.venv-bench/bin/python bench/compare --postgres
+
+.venv-bench/.installed: pyproject.toml bench/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --disable-pip-version-check -r bench/requirements.txt -e '.[postgres,temporal]'
+	touch $@
+
+bench-features: $(INSTALLED) services
 	$(BIN)/python bench/upkeep.py
 	$(BIN)/python bench/traces.py
 	$(BIN)/python bench/service.py

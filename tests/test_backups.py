@@ -174,6 +174,7 @@ def test_the_key_is_in_no_backup_and_its_need_is_reported(store, project):
     assert key_id in project.json("restore", "backups", "--to", "restored")["key_problem"]
 
 
+@pytest.mark.slow
 def test_a_backup_killed_at_any_sync_spoils_none_and_is_cleared_away(project, store):
     start(store, "first")
     store.backup("original")

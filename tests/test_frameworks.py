@@ -285,6 +285,7 @@ def stored_bytes(store):
 
 
 @each_framework
+@pytest.mark.slow
 def test_two_hundred_turns_store_at_most_three_times_their_text(project, store, server, framework):
     dice = random.Random(0)
     replies = [base64.b64encode(dice.randbytes(1500)).decode() for _ in range(200)]

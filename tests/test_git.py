@@ -139,6 +139,7 @@ def test_only_the_named_paths_are_committed_and_a_redo_adds_nothing(project, sto
     assert "did not match" in store.run(project.load().main, {"paths": ["typo"]}).reason
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_makes_one_commit_even_if_the_tree_moves_on(project, store):
     for point in itertools.count():
         Path("repo/a").write_text(f"{point}")

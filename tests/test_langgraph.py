@@ -49,6 +49,7 @@ def test_the_conformance_suite_passes_with_every_capability(store):
     assert store.verify().problem is None
 
 
+@pytest.mark.slow
 def test_two_hundred_turns_store_at_most_three_times_their_text(store):
     dice, empty = random.Random(0), stored_bytes(store)
     texts = [base64.b64encode(dice.randbytes(750)).decode() for _ in range(400)]

@@ -131,6 +131,7 @@ def test_a_writer_waits_for_a_deletion_that_outlives_its_lock(
         assert b"".join(other.evidence("new")[0].chunks()) == b"trace of same"
 
 
+@pytest.mark.slow
 def test_writers_of_the_same_content_lose_nothing_beside_prunes(project, store, bucket):
     project.write("""
         @wakelog.step

@@ -207,6 +207,7 @@ def test_a_once_step_inside_another_step_is_an_error(mail):
 
 
 @pytest.mark.parametrize("can_look_up", [True, False])
+@pytest.mark.slow
 def test_the_payment_example_killed_at_every_commit_point_never_charges_twice(project, can_look_up):
     script = f"""
         main = pay

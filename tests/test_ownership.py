@@ -57,6 +57,7 @@ def test_eight_processes_start_one_id_in_a_new_store_and_one_executes(work):
             store.run(work.load().main, {"n": 4}, run_id="r")
 
 
+@pytest.mark.slow
 def test_a_blocked_event_loop_keeps_its_lease_and_shows_its_start(work):
     process = hold_in_step_one(work, lease=2)
     eventually(lambda: len(calls_of(work.store, "r")) == 2)
@@ -194,6 +195,7 @@ def status_by_the_journal(events):
     return None
 
 
+@pytest.mark.slow
 def test_a_kill_before_and_after_every_commit_loses_nothing(project):
     main = project.write(KILLED_AT_A_COMMIT).load().main
     seen = set()
@@ -224,6 +226,7 @@ def test_a_kill_before_and_after_every_commit_loses_nothing(project):
     assert status == 0 and seen == {"interrupted", "waiting", "succeeded"}
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_steps_are_killed_near_the_end_and_resume(project):
     project.write("""
         @wakelog.step

@@ -83,6 +83,7 @@ def test_lost_requests_and_replies_record_everything_once(new_postgres, through,
 
 
 @pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.slow
 def test_a_restart_mid_step_and_mid_recovery_repeats_nothing(service, pooled, ran, background):
     service("pgbouncer")
     entered, go = threading.Semaphore(0), threading.Event()
@@ -114,6 +115,7 @@ def test_a_restart_mid_step_and_mid_recovery_repeats_nothing(service, pooled, ra
             assert not any(run.recovered for run in other.runs())
 
 
+@pytest.mark.slow
 def test_an_outage_holds_up_neither_sigterm_nor_ctrl_c(project, location):
     project.write("""
         @wakelog.step
@@ -156,6 +158,7 @@ def test_concurrent_runs_share_commits(store, monkeypatch):
     assert sql(store, "SELECT count(DISTINCT xmin::text) FROM events") < 16 * 22 * 0.8
 
 
+@pytest.mark.slow
 def test_a_batch_too_large_for_one_statement_is_one_commit(store):
     @wakelog.step
     async def page(number):
@@ -220,6 +223,7 @@ SKEWED = """
 
 
 @pytest.mark.parametrize("skew", ["now - 3600", "began", "2 * began - now"])
+@pytest.mark.slow
 def test_a_clock_behind_frozen_or_rewound_beside_one_an_hour_ahead(project, store, skew):
     flow = project.write(SKEWED).load()
     project.python("flow.py", env=project.env(SKEW=skew))
@@ -239,6 +243,7 @@ def test_a_clock_behind_frozen_or_rewound_beside_one_an_hour_ahead(project, stor
     assert abs(store.get("r1").updated_at.timestamp() - time.time()) < 120
 
 
+@pytest.mark.slow
 def test_a_process_frozen_in_a_transaction_is_cut_off(project, store):
     project.write("""
         journal = wakelog.open()._storage.journal

@@ -70,6 +70,7 @@ def test_racing_processes_lose_no_update(project, store):
     assert [value for _, _, value in values(store, "n")] == list(range(40, 0, -1))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_commit_publishes_once(project, store):
     project.write("""
         if "SURVIVE" in os.environ:

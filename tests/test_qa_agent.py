@@ -3,11 +3,14 @@
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from rig import tree
 
 QA = f"{Path(__file__).parents[1] / 'examples/qa_agent.py'}:qa"
 
 
+@pytest.mark.slow
 def test_two_runs_in_a_row_each_keep_their_own_traces_screenshots_and_results(project, store):
     builds = {"tuesday": "1.0-tuesday", "wednesday": "1.1-wednesday"}
     for run_id, build in builds.items():

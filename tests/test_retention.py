@@ -237,6 +237,7 @@ def test_a_fork_keeps_what_it_shares_with_an_expired_run(store):
 
 
 @pytest.mark.own_store
+@pytest.mark.slow
 def test_a_prune_killed_at_any_commit_leaves_no_orphan_and_spares_what_is_shared(project, store):
     start(store, "live", end="wait")
     needed = blob_names(store)
@@ -330,6 +331,7 @@ def test_no_copy_of_a_pruned_value_is_left_among_the_rows_of_other_runs(store, b
     assert holds(store.location, b"DOOMED") == [] and holds(store.location, b"KEPT")
 
 
+@pytest.mark.slow
 def test_two_thousand_turns_are_pruned_and_a_waiting_run_still_resumes(store):
     @wakelog.step
     async def reply(transcript):

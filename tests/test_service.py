@@ -229,6 +229,7 @@ def test_the_stream_resumes_after_a_disconnect_and_ends_with_the_run(served, sto
     assert served("GET", f"/api/runs/r/stream?after={len(store.events('r'))}").status == 204
 
 
+@pytest.mark.slow
 def test_webhooks_are_signed_retried_and_not_repeated_after_a_restart(project, store):
     secret, got = "whsec_" + "c2VjcmV0" * 4, []
 
@@ -275,6 +276,7 @@ def test_a_block_is_told_once_however_often_its_run_wakes_and_again_if_it_recurs
     assert queued_after_a_turn() == 2
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(served, store):
     start(served, store, "0", "failed", "trouble", how="failed")
     words = ["run", f"{served.url}/api/openapi.json", "-H", f"Authorization: Bearer {served.token}"]

@@ -133,6 +133,7 @@ FORMS = {
 @pytest.mark.parametrize(
     ("form", "turns", "size"), [("list", 2000, 450), *((form, 300, 1500) for form in FORMS)]
 )
+@pytest.mark.slow
 def test_a_growing_transcript_is_stored_about_once(store, form, turns, size):
     dice = random.Random(1)
 
@@ -200,6 +201,7 @@ def test_fifty_megabytes_go_to_one_blob_and_replay(store, ran):
 
 
 @pytest.mark.own_store
+@pytest.mark.slow
 def test_a_failing_blob_store_stops_the_run_without_running_the_step_again(store, ran):
     obstacle = Path(store.location, "blobs")
     obstacle.write_text("not a folder")

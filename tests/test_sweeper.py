@@ -113,6 +113,7 @@ def test_a_folder_that_is_no_repository_blocks_with_the_cause(project):
     assert "No such file or directory" in printed["reason"]
 
 
+@pytest.mark.slow
 def test_the_demo_reuses_work_after_a_kill_and_after_an_edit(project):
     process = project.python(EXAMPLES / "demo.py")
     out, err = process.communicate()
@@ -122,6 +123,7 @@ def test_the_demo_reuses_work_after_a_kill_and_after_an_edit(project):
     assert "compiles" in after_edit and "fix_file" not in after_edit
 
 
+@pytest.mark.slow
 def test_an_agents_fix_is_refused_until_it_passes_ruff(sweep, project, server):
     server.script = ["print(still_nothing)", "```python\nprint('something')\n```"]
     result = sweep(

@@ -139,6 +139,7 @@ def alter(db, folder, dice):
     return kind
 
 
+@pytest.mark.slow
 def test_hundreds_of_alterations_are_all_caught_and_the_untouched_copy_passes(sealed):
     assert problem(shutil.copytree(sealed, "untouched")) is None
     needed_the_seal = set()
@@ -229,6 +230,7 @@ def test_the_commands_and_their_exit_statuses(sealed, project, tmp_path_factory,
     assert "not signed with the key" in out
 
 
+@pytest.mark.slow
 def test_sixteen_processes_append_to_one_new_chain(project):
     code = "import sys, wakelog; s = wakelog.open('new'); [s.people.add(f'{sys.argv[1]} {i}') for i in range(5)]"  # noqa: E501
     assert [p.wait() for p in [project.python("-c", code, n) for n in range(16)]] == [0] * 16
@@ -236,6 +238,7 @@ def test_sixteen_processes_append_to_one_new_chain(project):
         assert (len(store.people.all()), len(store.events()), store.verify().ok) == (80, 81, True)
 
 
+@pytest.mark.slow
 def test_a_store_verifies_while_runs_write_to_it(store, background):
     def keep_running():
         for size in range(40):

@@ -85,6 +85,7 @@ def test_a_run_goes_through_task_queues_timers_and_signals_as_ids_alone(project,
     assert worker.wait(30) == 0 and store.verify().ok
 
 
+@pytest.mark.slow
 def test_a_word_that_never_reached_temporal_is_given_again(project, store, monkeypatch, service):
     project.write(FLOW)
     with Wire(f"http://{service('temporal')}") as wire:
@@ -110,6 +111,7 @@ def test_wrong_settings_fail_at_the_start(project):
         assert cause in project.cli("worker", "flow.py", env=project.env(**setting), status=2).err
 
 
+@pytest.mark.slow
 def test_children_spread_over_the_fleet_and_a_killed_workers_are_taken_over(project, store):
     project.write(FLOW).set("hold")
     workers = [project.start("worker", "flow.py", "--slots", "2") for _ in range(2)]
@@ -122,6 +124,7 @@ def test_children_spread_over_the_fleet_and_a_killed_workers_are_taken_over(proj
     assert sum(run.recovered for run in store.runs() if run.parent) == 2 and store.verify().ok
 
 
+@pytest.mark.slow
 def test_schedules_and_queue_limits_hold(project, store):
     project.write("""
         @wakelog.step
@@ -158,6 +161,7 @@ def approved_and_finished(project, example, *arguments):
     return run
 
 
+@pytest.mark.slow
 def test_the_sweeper_runs_unchanged(project):
     Path("repo").mkdir(), Path("repo/a.py").write_text("import os\nx = 1\n")
     git = ["git", "-C", "repo", "-c", "user.name=Test", "-c", "user.email=test@localhost"]
@@ -168,6 +172,7 @@ def test_the_sweeper_runs_unchanged(project):
     assert project.store.provenance(commit, repo="repo").run_id == "r"
 
 
+@pytest.mark.slow
 def test_the_qa_agent_runs_unchanged(project):
     approved_and_finished(project, "qa_agent.py:qa", "build=1.0")
     project.cli("evidence", "r", "--to", "back")
@@ -205,6 +210,7 @@ CHAOS = """
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_chaos_kills_workers_and_restarts_both_servers(service, tmp_path, monkeypatch):
     service("postgres"), service("temporal")
     dice, faults = random.Random(0), Counter()

@@ -247,6 +247,7 @@ def test_sigterm_lets_the_step_finish_and_another_worker_goes_on(project, store,
 
 
 @pytest.mark.own_store
+@pytest.mark.slow
 def test_four_workers_killed_at_random_lose_no_run_and_repeat_no_recorded_step(project, store):
     project.write("""
     @wakelog.step

@@ -379,7 +379,8 @@ class Execution:
             return
         if self._waits:
             self._set_timer()
-        if not (self.ledger.urgent or self._tasks or self.replay.outside):
+        # Once its parent is over, attempts are dropped unanswered and the parent will stop it.
+        if not (self.ledger.urgent or self._tasks or self.replay.outside or self.over):
             self._stand_still()
 
     def _succeed_unless_in_doubt(self, end: Ending) -> None:

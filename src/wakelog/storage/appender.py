@@ -15,7 +15,7 @@ from wakelog.model.errors import (
     UsageError,
     did_you_mean,
 )
-from wakelog.model.events import Event
+from wakelog.model.events import ApprovalAnswered, CallResolved, Event, RunWoken, SignalSent
 from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.retention import payloads_expired
 from wakelog.model.rows import INDEXED, RunRow, Tombstone, approval_changes, mentions, row_changes
@@ -133,6 +133,8 @@ class Appender:
             drafts = decide(row)
             if row and row.pruned and any(draft.packed for draft in drafts):
                 raise payloads_expired(self.run_id)
+            if row and row.parent and not row.queue:
+                self._date_news(row, drafts)
             batch = self.batch(drafts, lease_seconds)
             return batch
 
@@ -141,6 +143,15 @@ class Appender:
         )
         if drafts:
             self._committed(drafts, batch)
+
+    def _date_news(self, row: RunRow, drafts: Sequence[Draft]) -> None:
+        """Workers take a child's news for seen if it is dated before its parent's last turn.
+
+        So it never is, even if the clock has been set back since.
+        """
+        for event in (draft.event for draft in drafts):
+            if isinstance(event, SignalSent | ApprovalAnswered | CallResolved | RunWoken):
+                event.time = max(event.time, self.storage.taken_with(row).started_at or event.time)
 
     def try_create(
         self, decide: Callable[[None], Sequence[Draft]], lease_seconds: float = 0

@@ -86,7 +86,8 @@ class Recorder:
         """Called before every attempt, so that a process thawed after a takeover starts nothing."""
         if self.error:
             raise self.error
-        if self._renewed_at.seconds() >= self._lease_seconds * 0.75:
+        # A loop, since the process may have been frozen in the renewal itself.
+        while self._renewed_at.seconds() >= self._lease_seconds * 0.75:
             self._renew()
 
     def tick(self, *, looks: bool) -> None:
@@ -152,7 +153,6 @@ class Recorder:
         while self._pending:
             drafts.append(self._pending.popleft())
         try:
-            self.log.storage.vault.record_key()
             while (drafts or last) and not self._append([*drafts, last] if last else drafts):
                 if unless_news:
                     last = None
@@ -168,6 +168,7 @@ class Recorder:
         log, pauses = self.log, iter(_RETRY_PAUSES_SECONDS)
         while True:
             try:
+                log.storage.vault.record_key()
                 batch = log.batch(drafts, self._lease_seconds)
                 if not self._append_batch(batch):
                     return False
