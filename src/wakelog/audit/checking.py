@@ -83,7 +83,7 @@ def check(report: Audit, storage: Storage | None, elsewhere: Iterable[Path]) -> 
     truth = joined(derived)
     result.claims += _findings(report.findings, truth.findings, gone)
     result.claims += _coverage(report.coverage, truth.coverage, gone)
-    follows = Audit.of(report.findings, report.coverage, report.runs, report.files)
+    follows = Audit._of(report.findings, report.coverage, report.runs, report.files)
     result.claims.append(_compared("the counts", report.counts, follows.counts))
     result.claims.append(_compared("the summary", report.summary, follows.summary))
     return result

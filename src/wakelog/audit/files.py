@@ -100,4 +100,4 @@ def picture(file: AuditedFile) -> Reading:
 def assemble(files: list[AuditedFile], readings: list[Reading], unread: list[Coverage]) -> Audit:
     provided = {id for each in readings for id in each.provides}
     findings = [finding for each in readings for finding in each.findings]
-    return Audit.of(findings, [each.coverage(provided) for each in readings] + unread, [], files)
+    return Audit._of(findings, [each.coverage(provided) for each in readings] + unread, [], files)

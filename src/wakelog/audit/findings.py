@@ -82,10 +82,10 @@ class Finding(msgspec.Struct, kw_only=True, gc=False):
     from_report: str | None = None  # the saved audit that has outlived the trace
 
     @property
-    def is_problem(self) -> bool:
+    def _is_problem(self) -> bool:
         return self.basis == "reported" or self.kind not in ("repair", "superseded")
 
-    def settle(self, how: str, location: Location, rule: str | None = None) -> None:
+    def _settle(self, how: str, location: Location, rule: str | None = None) -> None:
         self.recovered = True
         self.recovery = Recovery(how, "inferred" if rule else "observed", rule, location)
 

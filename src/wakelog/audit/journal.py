@@ -67,7 +67,7 @@ class _Walk:
     def _settle(self, key: Hashable, how: str, rule: str | None = None) -> None:
         for finding in self._open.pop(key, ()):
             if not finding.recovered:
-                finding.settle(how, self._place(), rule)
+                finding._settle(how, self._place(), rule)
 
     def _address(self, call: int) -> Hashable:
         start = self._calls[call]

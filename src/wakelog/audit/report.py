@@ -39,7 +39,7 @@ class Audit(msgspec.Struct, kw_only=True):
     coverage: list[Coverage]
 
     @staticmethod
-    def of(
+    def _of(
         findings: list[Finding],
         coverage: list[Coverage],
         runs: list[AuditedRun],
@@ -77,7 +77,7 @@ class Audit(msgspec.Struct, kw_only=True):
 
 def joined(audits: Iterable[Audit]) -> Audit:
     each = list(audits)
-    return Audit.of(
+    return Audit._of(
         [finding for audit in each for finding in audit.findings],
         [coverage for audit in each for coverage in audit.coverage],
         [run for audit in each for run in audit.runs],
@@ -86,7 +86,7 @@ def joined(audits: Iterable[Audit]) -> Audit:
 
 
 def _conclusion(findings: list[Finding], coverage: list[Coverage], runs: list[AuditedRun]) -> str:
-    states = Counter(finding.recovered for finding in findings if finding.is_problem)
+    states = Counter(finding.recovered for finding in findings if finding._is_problem)
     has_gaps = any(it.status != "complete" for it in coverage)
     if count := states.total():
         words = {True: "recovered", False: "not recovered", None: "with recovery unknown"}
@@ -103,7 +103,7 @@ def _conclusion(findings: list[Finding], coverage: list[Coverage], runs: list[Au
 def _causes(findings: list[Finding], runs: list[AuditedRun]) -> list[Cause]:
     roots = {member: run.id for run in runs for member in run.heads}
     counts, places = Counter[str](), dict[str, set[str | None]]()
-    for finding in (finding for finding in findings if finding.is_problem):
+    for finding in (finding for finding in findings if finding._is_problem):
         # A trace's message is about one command or file, where the engine's names a class.
         words = re.sub(r"\d+", "N", finding.message).split()[:_CAUSE_WORDS]
         what = f": {' '.join(words)}" if finding.source == "engine" else ""

@@ -34,7 +34,7 @@ class _Read(NamedTuple):
 def outcome_of(status: str, findings: list[Finding], coverage: list[Coverage]) -> Outcome:
     if status != "succeeded":
         return "not_succeeded"
-    if any(finding.is_problem for finding in findings):
+    if any(finding._is_problem for finding in findings):
         return "after_recovery"
     has_gaps = any(it.expected and it.status != "complete" for it in coverage)
     return "too_little_evidence" if has_gaps else "no_recovery"
@@ -64,7 +64,7 @@ class RunAuditor:
         findings = [finding for _, finding in sorted(self._timeline, key=lambda pair: pair[0])]
         outcome = outcome_of(status, findings, self._coverage)
         run = AuditedRun(run_id, workflow, status, outcome, self._heads)
-        return Audit.of(findings, self._coverage, [run], [])
+        return Audit._of(findings, self._coverage, [run], [])
 
     def _run(self, run_id: str, order: _Order) -> tuple[str, str]:
         """Gives its workflow and its status."""
@@ -192,7 +192,7 @@ class RunAuditor:
                 for first, finding in failing[test]:
                     is_later = (first.call, first.attempt) != (file.call, file.attempt)
                     if is_later and first.name == file.name and not finding.recovered:
-                        finding.settle(
+                        finding._settle(
                             "it passed in a later report", found.where_it_passed(test), RERUN_RULE
                         )
                     finding.recovered = finding.recovered or None

@@ -17,7 +17,7 @@ def save(storage: Storage, audit: Audit) -> None:
     root = RunLog.load(storage, storage.root_of(storage.family(run.id)[0]).id)
     file = ev.EvidenceAttached(attempt=0, name="audit.json", kind="report")
     evidence_files.keep(storage, run.id, io.BytesIO(audit.to_json().encode()), file)
-    problems = sum(finding.is_problem for finding in audit.findings)
+    problems = sum(finding._is_problem for finding in audit.findings)
     saved = ev.AuditSaved(report=file.digest or "", by=operator(), setbacks=problems)
 
     def expiry(_: object) -> list[Draft]:

@@ -143,7 +143,7 @@ class Trace:
     def success(self, key: Hashable, how: str, rule: str | None, path: str | None = None) -> None:
         """What is here recovers the earlier problems that had this key."""
         for finding in self._unsettled.pop(key, ()):
-            finding.settle(how, self._here(path), rule)
+            finding._settle(how, self._here(path), rule)
 
     def call(self, id: Hashable, tool: str, target: Any = None) -> None:
         """A tool is called. Equal targets, such as a command, mean that it is the same work."""
@@ -193,7 +193,7 @@ class Trace:
                 "error", name, message, path=path, recovered=False
             )
         elif status == "flaky":
-            self.problem("flaky", name, message, path=path).settle(
+            self.problem("flaky", name, message, path=path)._settle(
                 "it passed on a retry", self._here(path)
             )
         if status in ("passed", "flaky"):

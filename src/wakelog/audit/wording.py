@@ -44,7 +44,7 @@ def basis(finding: Finding) -> str:
 
 def state(finding: Finding) -> str:
     words = {True: "recovered", False: "not recovered", None: "recovery unknown"}
-    return words[finding.recovered] if finding.is_problem else ""
+    return words[finding.recovered] if finding._is_problem else ""
 
 
 def recovery(finding: Finding) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 from wakelog.engine.ending import capture_failure
@@ -10,14 +11,7 @@ from wakelog.engine.record.log import RunLog
 from wakelog.model import clock
 from wakelog.model import events as ev
 from wakelog.model.authority import ApprovalRecord, signed_in
-from wakelog.model.errors import (
-    Conflict,
-    KeyUnavailable,
-    NotAllowed,
-    NotFound,
-    Rejected,
-    did_you_mean,
-)
+from wakelog.model.errors import Conflict, NotAllowed, NotFound, Rejected, did_you_mean
 from wakelog.model.names import check_name
 from wakelog.model.rows import ApprovalRow, RunRow
 from wakelog.model.values import Classes, capture, plain, rebuild
@@ -32,12 +26,16 @@ _Decide = Callable[[RunLog, ApprovalRecord, dict[str, Any]], Draft]
 class ApprovalRequest:
     """A request that waits for an answer."""
 
-    def __init__(self, run_id: str, asked: ev.ApprovalRequested, tree: Any) -> None:
+    def __init__(self, reader: Appender, asked: ev.ApprovalRequested) -> None:
         self.id, self.name, self.role = asked.id, asked.name, asked.role
-        self.run_id, self.call, self.renewal = run_id, asked.call, asked.renewal
+        self.run_id, self.call, self.renewal = reader.run_id, asked.call, asked.renewal
         self.requested_at, self.deadline = asked.time, asked.until
         self.valid_for_seconds = asked.valid_for_seconds
-        self._tree = tree
+        self._reader, self._digest = reader, asked.payload
+
+    @cached_property
+    def _tree(self) -> Any:
+        return self._reader.payloads.read(self._digest)
 
     @property
     def payload(self) -> Any:
@@ -60,8 +58,7 @@ class Approvals:
         """The requests that can be answered: all of them, or those of a run and its children."""
         found = list(self._pending(run_id))
         for request in found:
-            if isinstance(request._tree, KeyUnavailable):
-                raise request._tree
+            _ = request._tree  # read now, so that it outlasts the store's closing
         return found
 
     def _pending(self, run_id: str | None, skip: int = 0) -> Iterator[ApprovalRequest]:
@@ -72,11 +69,7 @@ class Approvals:
             reader = Appender(self._storage, row.run_id)
             asked = reader.event_at(row.seq)
             if isinstance(asked, ev.ApprovalRequested) and not (asked.until and now > asked.until):
-                try:
-                    tree = reader.payloads.read(asked.payload)
-                except KeyUnavailable as error:  # which must not hide the other requests
-                    tree = error
-                yield ApprovalRequest(row.run_id, asked, tree)
+                yield ApprovalRequest(reader, asked)
         for child in reversed(journal.rows(parent=run_id)) if run_id else ():
             yield from self._pending(child.id)
 

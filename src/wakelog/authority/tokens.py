@@ -2,9 +2,10 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from hashlib import sha256
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from wakelog.engine.operations import operator
 from wakelog.model import clock
@@ -18,7 +19,8 @@ RIGHTS: tuple[ev.Right, ...] = get_args(ev.Right)
 _ID_LENGTH = 12
 
 
-class Token(NamedTuple):
+@dataclass(frozen=True)
+class Token:
     id: str
     person: str
     rights: tuple[ev.Right, ...]

@@ -73,7 +73,7 @@ def tokens(
             opened.tokens.revoke(name)
         live = opened.tokens.all()
     if json:
-        return output.print_json([it._asdict() | {"until": clock.iso(it.until)} for it in live])
+        return output.print_json([vars(it) | {"until": clock.iso(it.until)} for it in live])
     lines = [
         f"{it.id}  {it.person}: {','.join(it.rights)}, until {output.local_time(it.until)}"
         for it in live

@@ -103,7 +103,7 @@ def sign_out(_: Anyone, service: Served, response: Response) -> None:
 
 @router.get("/tokens")
 def list_tokens(_: Admin, service: Served) -> list[dict[str, object]]:
-    return [token._asdict() for token in service.store.tokens.all()]
+    return [vars(token) for token in service.store.tokens.all()]
 
 
 @router.post("/tokens", status_code=201)

@@ -205,8 +205,10 @@ def resolve_call(_: Operator, run_id: RunId, given: Decision, service: Served) -
 def request_summary(request: wakelog.ApprovalRequest) -> dict[str, Any]:
     keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
     times = {key: clock.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
-    needs_key = isinstance(request._tree, wakelog.KeyUnavailable)
-    shown = {"payload": None if needs_key else request.shown, "needs_key": needs_key}
+    try:
+        shown = {"payload": request.shown, "needs_key": False}
+    except wakelog.KeyUnavailable:  # which must not hide the other requests
+        shown = {"payload": None, "needs_key": True}
     return {key: getattr(request, key) for key in keys} | times | shown
 
 

@@ -61,6 +61,7 @@ class Notifier:
     def __init__(self, store: wakelog.Store, hook: Hook, address: str) -> None:
         self._store, self._address = store, address
         self._told: set[str] = set()
+        self._troubles: dict[RunRow, str] = {}  # so that a family is read only when its root moves
 
         @wakelog.step(name="send", version=1, retries=_RETRIES, backoff=2)
         def send(body: str) -> int:
@@ -84,11 +85,13 @@ class Notifier:
         journal, since = self._store._storage.journal, clock.now() - _LOOK_BACK
         for approval in journal.approvals(only_open=True):
             yield "approval.requested", approval.run_id, approval.id, None
+        known, self._troubles = self._troubles, {}
         for row in journal.rows(statuses=("blocked", "failed"), updated_after=since):
             # One with `wake_at` has had its decision. A child's trouble shows in its root.
             is_new = row.wake_at is None or row.wake_at != row.updated_at
             if is_new and not row.parent and row.module != __name__:
-                yield f"run.{row.status}", row.id, self._trouble(row), row.updated_at
+                self._troubles[row] = known.get(row) or self._trouble(row)
+                yield f"run.{row.status}", row.id, self._troubles[row], row.updated_at
 
     def _trouble(self, row: RunRow) -> str:
         """The same while other branches move on, and new when a call has failed again."""
