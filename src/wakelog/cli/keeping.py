@@ -13,7 +13,7 @@ from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
 from wakelog.cli.output import line
 from wakelog.faces import units
 from wakelog.model import clock
-from wakelog.model.values import preview
+from wakelog.model.values.display import preview_plain
 
 if TYPE_CHECKING:
     from wakelog.evidence.attachments import Attachment
@@ -112,7 +112,7 @@ def published(
             str(it["version"]),
             output.local_time(it["published_at"]),
             it["run_id"],
-            "(expired)" if it["expired"] else preview(it["value"], 200),
+            "(expired)" if it["expired"] else preview_plain(it["value"], 200),
         )
         for it in versions
     ]

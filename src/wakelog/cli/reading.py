@@ -12,7 +12,7 @@ from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
 from wakelog.faces import units
 from wakelog.model import clock
 from wakelog.model.events import Status
-from wakelog.model.values import preview
+from wakelog.model.values.display import preview_plain
 
 _FOLLOW_SECONDS = 0.1
 _DEFAULT_ROWS = 50
@@ -121,7 +121,7 @@ def log(
 
 def _readable(event: wakelog.Event) -> str:
     details = " ".join(
-        f"{key}={preview(value['name'] if key == 'workflow' else value, 200)}"
+        f"{key}={preview_plain(value['name'] if key == 'workflow' else value, 200)}"
         for key, value in event.items()
         if key not in _UNREAD_KEYS and value != ""
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from wakelog.cli.output import STYLES, command, line, local_time, say
 from wakelog.faces.units import CLASSES, cost, count, duration
-from wakelog.model.values import preview
+from wakelog.model.values.display import preview_plain
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -29,7 +29,9 @@ def print_outcome(run: Described, location: str | None) -> None:
 
 
 def print_run(run: Described, location: str | None, *, superseded: bool) -> None:
-    arguments = "  ".join(f"{name}={preview(value)}" for name, value in run["arguments"].items())
+    arguments = "  ".join(
+        f"{name}={preview_plain(value)}" for name, value in run["arguments"].items()
+    )
     states = (f"{n:,} {state}" for state, n in run["evidence"].items() if n)
     about = {
         "goal": run["goal"],
@@ -102,7 +104,9 @@ def _outcome(run: Described) -> Iterator["Text | str"]:
 
 def change_text(change: Described | None) -> str:
     values = (
-        f": was {preview(change['old'], 100)}, now {preview(change['new'], 100)}" if change else ""
+        f": was {preview_plain(change['old'], 100)}, now {preview_plain(change['new'], 100)}"
+        if change
+        else ""
     )
     return f"the world moved{values}"
 

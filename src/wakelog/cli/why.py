@@ -14,7 +14,7 @@ from wakelog.cli import output, report
 from wakelog.cli.app import Json, Location, app, full_id, open_existing
 from wakelog.cli.output import line
 from wakelog.faces.story import HOW_IDENTIFIED, story_of
-from wakelog.model.values import preview
+from wakelog.model.values.display import preview_plain
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -98,7 +98,7 @@ def _print(story: dict[str, Any], root: dict[str, Any]) -> None:
         "",
         line(("What it was trying to do", "bold")),
         f"  {story['goal'] or 'No goal was stated.'}",
-        *(f"  {name} = {preview(value)}" for name, value in story["arguments"].items()),
+        *(f"  {name} = {preview_plain(value)}" for name, value in story["arguments"].items()),
         "",
         line(("What changed", "bold")),
         *changes,
@@ -145,7 +145,8 @@ def _changes(story: dict[str, Any]) -> Iterator["Text"]:
         yield line((f"  … and {hidden} more; --json has them all.", "dim"))
     if story["status"] == "succeeded":
         yield line(
-            ("  result  ", "dim"), "expired" if story["pruned"] else preview(story["result"], 200)
+            ("  result  ", "dim"),
+            "expired" if story["pruned"] else preview_plain(story["result"], 200),
         )
     else:
         yield line((f"  {story['status']}  ", "dim"), story["reason"])
@@ -162,7 +163,7 @@ def _authority(story: dict[str, Any]) -> Iterator[str]:
         what = "renewal of " * approval["renewal"] + f'"{approval["name"]}"'
         role = f", role {approval['role']}" if approval["role"] else ""
         terms = f"{approval['id']}, {approval['state']}{role}"
-        yield f"  {what} ({terms}): {preview(approval['payload'])}"
+        yield f"  {what} ({terms}): {preview_plain(approval['payload'])}"
         if answer := approval["answer"]:
             yield f"    {'approved' if answer['granted'] else 'rejected'} {_by(answer)}"
         if approval["revocation"]:

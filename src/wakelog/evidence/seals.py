@@ -8,19 +8,29 @@ import base64
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from wakelog.engine.operations import operator
 from wakelog.evidence import notes
 from wakelog.model import events as ev
 from wakelog.model.chain import Head
-from wakelog.model.errors import UsageError
+from wakelog.model.errors import Tampered, UsageError
 from wakelog.model.rows import STORE_CHAIN
 from wakelog.model.values import Captured
 from wakelog.storage.settings import Settings
 
 _MAX_SEAL_CHARACTERS = 4096
 _TEXT = re.compile(r"wakelog/([0-9a-f]{32})\n([1-9][0-9]{0,9})\n([A-Za-z0-9+/]{43}=)\ntime \S+")
+
+_Heads = list[
+    tuple[
+        str,
+        Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)],
+        Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")],
+    ]
+]
 
 
 class Seal(NamedTuple):
@@ -34,7 +44,13 @@ def sealed(settings: Settings, up_to: int | None = None) -> Iterator[tuple[str, 
     chain = settings.chain()
     for event in chain.events_after(0, up_to):
         if isinstance(event, ev.SealMade):
-            for run_id, seq, hash in chain.payloads.read(event.payload):
+            try:
+                heads = msgspec.convert(chain.payloads.read(event.payload), _Heads)
+            except msgspec.ValidationError as error:
+                raise Tampered(
+                    f"The seal at event {event.seq} of the store's chain is malformed: {error}."
+                ) from None
+            for run_id, seq, hash in heads:
                 yield run_id, Head(seq, bytes.fromhex(hash))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from wakelog.model.secrets import mask
 from wakelog.model.values.scalars import BY_TAG
 
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
 
 def plain(tree: Any) -> Any:
     """The nearest strict JSON: records become objects, collections arrays, and scalars text."""
@@ -19,7 +21,7 @@ def plain(tree: Any) -> Any:
         return {mask(key): plain(item) for key, item in tree.items()}
     try:
         return _plain_tagged(tree, plain(tree.get("v")))
-    except (LookupError, TypeError, ValueError):  # cut off, for a preview
+    except _MALFORMED:  # cut off for a preview, or damaged
         return "…"
 
 
@@ -50,8 +52,13 @@ def _plain_tagged(tree: dict[str, Any], body: Any) -> Any:
 
 
 def preview(tree: Any, width: int = 60) -> str:
-    """A stored or plain value on one short line, written much as Python would."""
+    """A stored value on one short line, written much as Python would."""
     return _fit(_sketch(tree, width), width)
+
+
+def preview_plain(value: Any, width: int = 60) -> str:
+    """The same for what `plain` gave, in which a key "$" is the user's own and not a tag."""
+    return _fit(_sketch(value, width, has_tags=False), width)
 
 
 def arguments_preview(arguments: dict[str, Any], width: int = 60) -> str:
@@ -67,17 +74,25 @@ def _fit(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def _sketch(tree: Any, room: int) -> str:
+def _sketch(tree: Any, room: int, has_tags: bool = True) -> str:
     """The value's first `room` characters, or a few more."""
     if isinstance(tree, str):
         return repr(mask(tree)[:room])
     if isinstance(tree, list):
-        return f"[{_listed((('', item) for item in tree), room)}]"
+        return f"[{_listed((('', item) for item in tree), room, has_tags)}]"
     if not isinstance(tree, dict):
         return repr(tree)
-    tag, body = tree.get("$"), tree.get("v")
-    if tag is None or body is None:
-        return f"{{{_listed(((f'{mask(key)!r}: ', item) for key, item in tree.items()), room)}}}"
+    if not has_tags or tree.get("$") is None or tree.get("v") is None:
+        pairs = ((f"{mask(key)!r}: ", item) for key, item in tree.items())
+        return f"{{{_listed(pairs, room, has_tags)}}}"
+    try:
+        return _sketch_tagged(tree, room)
+    except _MALFORMED:
+        return "…"
+
+
+def _sketch_tagged(tree: dict[str, Any], room: int) -> str:
+    tag, body = tree["$"], tree["v"]
     if tag in ("bytes", "bytearray") and isinstance(body, str):
         start = BY_TAG["bytes"].restore(body[: min(4096, len(body) // 4) * 4])
         return repr(
@@ -86,15 +101,17 @@ def _sketch(tree: Any, room: int) -> str:
     if tag in ("dataclass", "namedtuple", "model") and isinstance(body, dict):
         name = tree["class"].rpartition(":")[2].rpartition(">.")[2]
         return f"{name}({_listed((('', item) for item in body.values()), room)})"
-    return _sketch(body if tag in ("tuple", "set", "frozenset") else plain(tree), room)
+    if tag in ("tuple", "set", "frozenset"):
+        return _sketch(body, room)
+    return _sketch(plain(tree), room, has_tags=False)
 
 
-def _listed(items: Iterable[tuple[str, Any]], room: int) -> str:
+def _listed(items: Iterable[tuple[str, Any]], room: int, has_tags: bool = True) -> str:
     texts = []
     for lead, item in items:
         if room <= 0:
             break
-        texts.append(lead + _sketch(item, room - 1))
+        texts.append(lead + _sketch(item, room - 1, has_tags))
         room -= len(texts[-1]) + 2
     return ", ".join(texts)
 
