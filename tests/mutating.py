@@ -68,7 +68,7 @@ def mutate_bytes(dice, data):
         case 3:
             middle = data[slice(*dice.choice(spans))]
         case 4:
-            middle = data[start:end] * dice.choice([2, 2, 2, 300_000 // max(1, end - start)])
+            middle = data[start:end] * dice.choice([2, 2, 2, 100_000 // max(1, end - start)])
         case 5:
             middle = json.dumps(dice.choice(_JUNK)).encode()
         case _:

@@ -41,12 +41,12 @@ class Atif:
         trace.count("steps")
         trace.count("tool_calls", len(calls))
         results = (step.get("observation") or {}).get("results") or ()
-        marked = False
+        marked, tools = False, _tools_by_id(calls)
         for index, result in enumerate(results):
             content, place = text_of(result.get("content")), f"{path}.observation.results[{index}]"
             if _is_flagged(result) or _MARK in content:
                 marked = True
-                self._error(calls, result.get("source_call_id"), content, place)
+                self._error(tools.get(str(result.get("source_call_id"))), content, place)
             elif content.startswith("Previous response had parsing errors"):
                 trace.problem(
                     "refusal", "the model's reply", content, path=place, rule="parse-error-wording"
@@ -55,13 +55,21 @@ class Atif:
                 file = ref.get("trajectory_path")
                 trace.needs(str(ref.get("session_id") or file), *[file] * is_plain_name(file))
         if _is_flagged(step) and not marked:
-            self._error(calls, None, " ".join(text_of(it.get("content")) for it in results), path)
+            content = " ".join(text_of(it.get("content")) for it in results)
+            self._error(tools.get(str(None)), content, path)
 
-    def _error(self, calls: list[Record], id: str | None, content: str, path: str) -> None:
-        named = [call for call in calls if id in (None, call.get("tool_call_id"))]
-        tool = str(named[0].get("function_name")) if len(named) == 1 else "unknown tool"
+    def _error(self, tool: str | None, content: str, path: str) -> None:
         self._trace.count("tool_errors")
-        self._trace.problem("error", tool, content, path=path)
+        self._trace.problem("error", tool or "unknown tool", content, path=path)
+
+
+def _tools_by_id(calls: list[Record]) -> dict[str, str | None]:
+    """Only where there is no doubt. A result without an id belongs to a step's only call."""
+    tools: dict[str, str | None] = {}
+    for call in calls:
+        for id in {str(call.get("tool_call_id")), str(None)}:
+            tools[id] = None if id in tools else str(call.get("function_name"))
+    return tools
 
 
 def _is_flagged(holder: Record) -> bool:

@@ -21,9 +21,7 @@ _DENIALS = (
     "was blocked. For security",
 )
 _TARGETS = ("command", "file_path", "notebook_path")
-_BACKGROUND_FAILURE = re.compile(
-    r"<status>(failed|killed)</status>(?:.*?<summary>(.*?)</summary>)?", re.S
-)
+_BACKGROUND_FAILURE = re.compile(r"<status>(failed|killed)</status>")
 
 
 class _Messages:
@@ -82,7 +80,8 @@ class _Messages:
             self.trace.count("interrupts")
             self.trace.problem("interrupted", "the turn", text)
         elif text.startswith("<task-notification>") and (found := _BACKGROUND_FAILURE.search(text)):
-            self.trace.problem("agent_error", "a background task", found[2] or f"it was {found[1]}")
+            summary = text[found.end() :].partition("<summary>")[2].partition("</summary>")[0]
+            self.trace.problem("agent_error", "a background task", summary or f"it was {found[1]}")
 
     def _failed(self, id: str, text: str) -> None:
         rule = "denial-wording" if any(words in text[:400] for words in _DENIALS) else None

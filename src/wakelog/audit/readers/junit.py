@@ -22,6 +22,7 @@ _VERDICTS = {
     "flakyError": "flaky",
 }
 _MAX_TEXT = 10_000
+_LONG_TOKEN_BYTES = 4096
 
 
 @dataclass
@@ -42,20 +43,37 @@ class JUnit:
         self._case: _Case | None = None
         self._hosts_are_browsers = self._declares_failures = False
         trace.counts = dict(TEST_COUNTS)
-        parser, has_begun = expat.ParserCreate(), False
+        self._parser = parser = expat.ParserCreate()
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler, parser.EntityDeclHandler = self._text, _refuse
         try:
-            for line in trace.lines():
-                text = _ILLEGAL.sub("", line if has_begun else line.lstrip())
-                has_begun |= bool(text)
-                parser.Parse(text)
-            parser.Parse("", True)
+            self._feed()
         except expat.ExpatError as error:
             why = str(error).partition(":")[0]
             trace.limit(f"it is cut off or malformed at line {trace.line} ({why})")
         if self._declares_failures and not (trace.counts["failed"] or trace.counts["flaky"]):
             trace.limit("its totals declare failures that none of its cases shows")
+
+    def _feed(self) -> None:
+        """Line by line, but in growing batches inside a long comment or tag.
+
+        Before 2.6, expat scans an unfinished token from its start each time that it is fed.
+        """
+        held, size, fed, self._blank_lines = list[str](), 0, 0, 0
+        for line in self._trace.lines():
+            text = _ILLEGAL.sub("", line if size else line.lstrip())
+            held.append(text)
+            size += len(text.encode())
+            self._blank_lines += not size
+            unfinished = fed - self._parser.CurrentByteIndex
+            if unfinished < _LONG_TOKEN_BYTES or size - fed >= unfinished:
+                self._parse(held, is_last=False)
+                held, fed = [], size
+        self._parse(held, is_last=True)
+
+    def _parse(self, lines: list[str], *, is_last: bool) -> None:
+        self._is_batch = len(lines) > (not is_last)
+        self._parser.Parse("".join(lines), is_last)
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         if tag.startswith("testsuite"):
@@ -68,7 +86,9 @@ class JUnit:
             self._host = attributes.get("hostname", "") * self._hosts_are_browsers
         elif tag == "testcase":
             name = ".".join(filter(None, dict.fromkeys(map(attributes.get, ("classname", "name")))))
-            self._case = _Case(name + f" [{self._host}]" * bool(self._host), self._trace.line)
+            in_batch = self._parser.CurrentLineNumber + self._blank_lines
+            line = in_batch if self._is_batch else self._trace.line
+            self._case = _Case(name + f" [{self._host}]" * bool(self._host), line)
         elif tag in _VERDICTS and self._case and tag not in self._case.said:
             self._case.said[tag] = attributes.get("message", "")
             self._into = "" if self._case.said[tag] else tag

@@ -106,7 +106,7 @@ def exception_state(error: Any) -> tuple[list[Any], dict[str, Any]]:
 
 
 def build_exception(cls: Any, args: list[Any], attributes: dict[str, Any], summary: str) -> Any:
-    if cls is None or not issubclass(cls, BaseException):
+    if cls is None or not issubclass(cls, BaseException) or type(args) is not list:
         return StepError(summary)
     try:
         if _is_validation_error(cls):

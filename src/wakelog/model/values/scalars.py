@@ -20,6 +20,13 @@ class Reduction(NamedTuple):
     restore: Callable[[Any], Any]
 
 
+def exactly(cls: type, value: Any) -> Any:
+    """In a damaged tree, a range or "1e999999999" in the wrong place would expand without end."""
+    if type(value) is not cls:
+        raise TypeError(f"{type(value).__name__} is stored in place of {cls.__name__}")
+    return value
+
+
 def _to_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -42,9 +49,11 @@ def _moment(cls: type[dt.datetime] | type[dt.time]) -> Reduction:
     return Reduction(cls.__name__, _reduce_moment, restore)
 
 
-def _from_fields(cls: type, *fields: str) -> Reduction:
+def _from_fields(cls: type, kind: type, *fields: str) -> Reduction:
     return Reduction(
-        cls.__name__, lambda value: [getattr(value, name) for name in fields], lambda v: cls(*v)
+        cls.__name__,
+        lambda value: [getattr(value, name) for name in fields],
+        lambda values: cls(*(exactly(kind, it) for it in exactly(list, values))),
     )
 
 
@@ -75,11 +84,11 @@ BY_TYPE: dict[type, Reduction] = {
     ),
     bytes: Reduction("bytes", _to_base64, base64.b64decode),
     bytearray: Reduction("bytearray", _to_base64, lambda text: bytearray(base64.b64decode(text))),
-    tuple: Reduction("tuple", list, tuple),
-    complex: _from_fields(complex, "real", "imag"),
-    range: _from_fields(range, "start", "stop", "step"),
+    tuple: Reduction("tuple", list, lambda items: tuple(exactly(list, items))),
+    complex: _from_fields(complex, float, "real", "imag"),
+    range: _from_fields(range, int, "start", "stop", "step"),
     Decimal: Reduction("Decimal", str, Decimal),
-    Fraction: _from_fields(Fraction, "numerator", "denominator"),
+    Fraction: _from_fields(Fraction, int, "numerator", "denominator"),
     Secret: Reduction("Secret", lambda secret: secret.name, Secret),
     UUID: Reduction("UUID", str, UUID),
     type(pathlib.Path()): Reduction("Path", str, pathlib.Path),
@@ -88,17 +97,21 @@ BY_TYPE: dict[type, Reduction] = {
     dt.date: Reduction("date", dt.date.isoformat, dt.date.fromisoformat),
     dt.datetime: _moment(dt.datetime),
     dt.time: _moment(dt.time),
-    dt.timedelta: _from_fields(dt.timedelta, "days", "seconds", "microseconds"),
+    dt.timedelta: _from_fields(dt.timedelta, int, "days", "seconds", "microseconds"),
     dt.timezone: Reduction(
-        "timezone", lambda zone: list(zone.__getinitargs__()), lambda v: dt.timezone(*v)
+        "timezone", lambda zone: list(zone.__getinitargs__()), lambda v: dt.timezone(*v[:2])
     ),
     ZoneInfo: Reduction("ZoneInfo", _zone_key, ZoneInfo),
     collections.OrderedDict: Reduction(
         "OrderedDict", lambda value: list(map(list, value.items())), collections.OrderedDict
     ),
-    collections.Counter: Reduction("Counter", dict, collections.Counter),
+    collections.Counter: Reduction(
+        "Counter", dict, lambda v: collections.Counter(exactly(dict, v))
+    ),
     collections.deque: Reduction(
-        "deque", lambda value: [list(value), value.maxlen], lambda v: collections.deque(*v)
+        "deque",
+        lambda value: [list(value), value.maxlen],
+        lambda v: collections.deque(exactly(list, v[0]), v[1]),
     ),
     collections.defaultdict: Reduction(
         "defaultdict",
