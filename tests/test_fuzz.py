@@ -133,11 +133,13 @@ ENDLESS = {"$": "range", "v": [0, 10**12, 1]}
     [
         *((tag, ENDLESS) for tag in ("tuple", "Counter", "complex", "timezone")),
         ("deque", [ENDLESS, 1]),
+        ("OrderedDict", [ENDLESS]),
+        ("defaultdict", [None, [ENDLESS]]),
         ("Fraction", ["1e999999999"]),
     ],
 )
 def test_a_small_tree_cannot_stand_for_endless_work(tag, body):
-    with capped(), pytest.raises(wakelog.UnreadableValue, match="TypeError"):
+    with capped(), pytest.raises(wakelog.UnreadableValue, match=r"TypeError|ValueError"):
         rebuild({"$": tag, "v": body}, Classes(), "")
 
 

@@ -27,6 +27,10 @@ def exactly(cls: type, value: Any) -> Any:
     return value
 
 
+def from_pairs(pairs: Any) -> dict[Any, Any]:
+    return {key: value for key, value in pairs}  # noqa: C416  # dict() would expand a range first
+
+
 def _to_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -103,7 +107,9 @@ BY_TYPE: dict[type, Reduction] = {
     ),
     ZoneInfo: Reduction("ZoneInfo", _zone_key, ZoneInfo),
     collections.OrderedDict: Reduction(
-        "OrderedDict", lambda value: list(map(list, value.items())), collections.OrderedDict
+        "OrderedDict",
+        lambda value: list(map(list, value.items())),
+        lambda pairs: collections.OrderedDict(from_pairs(pairs)),
     ),
     collections.Counter: Reduction(
         "Counter", dict, lambda v: collections.Counter(exactly(dict, v))
@@ -116,7 +122,7 @@ BY_TYPE: dict[type, Reduction] = {
     collections.defaultdict: Reduction(
         "defaultdict",
         _reduce_defaultdict,
-        lambda v: collections.defaultdict(v[0] and _FACTORIES[v[0]], v[1]),
+        lambda v: collections.defaultdict(v[0] and _FACTORIES[v[0]], exactly(dict, v[1])),
     ),
 }
 BY_TAG = {reduction.tag: reduction for reduction in BY_TYPE.values()}
