@@ -1,0 +1,199 @@
+"""What one process does with the store, through the public API."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+
+import apsw
+
+import wakelog
+from simulation import flows
+from simulation.machine import SECRET
+
+TURNS = ("run", "resume", "resume", "work")
+LONG = (*TURNS, "prune", "backup")  # those that others can get in the middle of
+BYSTANDERS = ("answer", "answer", "revoke", "revoke", "prune", "backup", "hold", "seal", "resume")
+
+
+def begin(world, store):
+    store.run(flows.old, run_id="old")
+
+
+def run(world, store):
+    store.run(flows.main, run_id="main")
+
+
+def resume(world, store):
+    oracle, budget = world.oracle, None
+    if not oracle.runs["main"].hashes:
+        return run(world, store)
+    if not world.is_stormy:
+        budget = oracle.budget and wakelog.Budget(usd=10_000)
+    elif world.seed % 4 == 0 and not world.programs.has("queued"):  # which has a budget of its own
+        budget = wakelog.Budget(usd=oracle.spent + world.process.dice.randint(1, 4))
+    return store.resume("main", flows.main, budget=budget)
+
+
+def work(world, store):
+    nodes = world.programs.nodes.values()
+    children = [flows.child_workflow(it.name) for it in nodes if it.kind in ("child", "queued")]
+    worker = wakelog.Worker(store, flows.main, *children)
+
+    async def shift():
+        asyncio.get_running_loop().call_later(0.25, worker.stop)
+        await worker.run_async()
+
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(shift())
+
+
+def answer(world, store):
+    """Give the runs whatever they wait for from a person."""
+    oracle, dice = world.oracle, world.process.dice
+    for request in store.approvals.pending():
+        world.note("shown", request.id, request.name, request.payload)
+        rejects = not request.renewal and dice.random() < 0.15
+        (store.approvals.reject if rejects else store.approvals.approve)(
+            request.id, by="ada", note=request.id
+        )
+    for name, count in list(oracle.awaited.items()):
+        for number in range(oracle.signals[name], count + dice.randint(0, 1)):
+            with contextlib.suppress(wakelog.Conflict):  # the run is over
+                store.signal("main", name, number + 1)
+    for run_id, record in list(oracle.runs.items()):
+        for call, name in list(record.blocked.items()):
+            if name.startswith("unchanged"):
+                store.resolve(run_id, call, action="keep")
+            elif dice.random() < 0.5:
+                store.resolve(run_id, call, action="retry")
+            else:
+                token = world.new_token(name)
+                world.note("vouched", name, token)
+                store.resolve(run_id, call, action="result", result=(token, None), note=token)
+
+
+def revoke(world, store):
+    for request, grant in list(world.oracle.grants.items()):
+        if not grant.is_revoked:
+            with contextlib.suppress(wakelog.Conflict):  # it has lapsed, or is superseded
+                store.approvals.revoke(request, by="ada")
+
+
+def hold(world, store):
+    if (old := world.oracle.runs["old"]).hashes:
+        (store.release if old.is_held else store.hold)("old")
+
+
+def prune(world, store):
+    problems = store.prune().problems
+    world.check("prunes", not problems, f"it met {problems}")
+
+
+def seal(world, store):
+    store.seal(world.folder / "seal")
+
+
+def _heads(world):
+    return {run_id: len(run.hashes) for run_id, run in world.oracle.runs.items() if run.hashes}
+
+
+def backup(world, store):
+    earliest = len(world.notes)
+    made = store.backup(world.folder / "backups", keep=1)
+    world.check("backups", not made.lost, f"it lacks the blobs {made.lost}")
+    heads, moments = _heads(world), []
+    for note in reversed(world.notes[earliest:]):
+        if note[0] == "event":
+            moments.append(heads)
+            heads = {run_id: n - (run_id == note[1]) for run_id, n in heads.items()}
+    moments = [{run_id: n for run_id, n in it.items() if n} for it in [*moments, heads]]
+    with contextlib.closing(apsw.Connection(f"{made.path}/wakelog.db")) as copy:
+        found = dict(copy.execute("SELECT id, count(*) FROM runs JOIN events ON run = key GROUP BY 1"))
+    world.check("backups", found in moments, f"{found} was never the state of the store")
+    world.note("count", "backup finished")
+
+
+def inspect(world, store):
+    """Hold the store at rest against the ledger."""
+    oracle, seal = world.oracle, world.folder / "seal"
+    verdict = store.verify(seal=seal if seal.exists() else None)
+    world.check("verify", verdict.ok, verdict.problem)
+    for run_id, record in list(oracle.runs.items()):
+        if record.hashes and run_id != "-store":
+            _inspect_run(world, store, run_id, record)
+    for name, count in oracle.versions.items():
+        (latest,) = store.published(name, limit=1)
+        past = sorted(oracle.results[f"{name}.{count}"].ask.past)
+        world.check("published values", (latest.version, latest.value) == (count, past), name)
+    if oracle.counts["backup finished"]:
+        drill = wakelog.drill(world.folder / "backups")
+        world.check("backups", drill.problem is None, drill.problem)
+    for place in ("store", "backups"):
+        for path in (world.folder / place).rglob("*"):
+            if path.is_file():
+                world.check("secrets", SECRET.encode() not in path.read_bytes(), f"in {path}")
+
+
+def _inspect_run(world, store, run_id, record):
+    hashes = [event["hash"] for event in store.events(run_id)]
+    world.check("history", hashes == record.hashes, f"the journal of {run_id} was rewritten")
+    described = store.describe(run_id)
+    names = {call["call"]: call["name"] for call in described["calls"]}
+    world.check("history", names == record.names, f"{run_id} shows the calls {names}")
+    world.check("secrets", SECRET not in json.dumps(described), f"{run_id} shows it")
+    if record.status == "succeeded":
+        try:
+            is_kept = store.get(run_id).result is not None
+        except wakelog.Pruned:
+            is_kept = False
+        is_due = "payloads" in record.expired
+        world.check("prunes", is_kept != is_due, f"the result of {run_id} is kept: {is_kept}")
+
+
+def audit(world, store):
+    before = _heads(world)
+    text = store.audit("main").to_json()
+    world.watch()
+    world.check("audit", _heads(world) == before, "it wrote to a journal")
+    world.check("secrets", SECRET not in text, "an audit shows it")
+    setbacks = ("attempt.failed", "run.interrupted")
+    events = (note[2] for note in world.notes if note[:2] == ("event", "main"))
+    if any(event["type"] in setbacks for event in events):
+        world.check("audit", "No errors" not in text, "it says that there were no errors")
+
+
+def tamper(world, store):
+    """Damage a sealed copy of the store in one place, which must not pass."""
+    dice, copy, seal = world.process.dice, world.folder / "copy", world.folder / "last seal"
+    store.seal(seal)
+    shutil.copytree(world.location, copy, ignore=shutil.ignore_patterns("*-shm"))
+    run_id = dice.choice([it for it in _heads(world) if it != "-store"])
+    how = dice.choice(["event", "payload", "end"])
+    with contextlib.closing(apsw.Connection(f"{copy}/wakelog.db")) as database:
+        rows = database.execute(
+            "SELECT position, body, inline FROM events JOIN runs ON run = key WHERE id = ?"
+            " ORDER BY position",
+            [run_id],
+        ).fetchall()
+        if how == "payload" and not world.oracle.runs[run_id].expired:
+            position, _, data = dice.choice([row for row in rows if row[2]])
+            change = "UPDATE events SET inline = ? WHERE position = ?"
+        else:
+            position, data, _ = dice.choice(rows)
+            change = "UPDATE events SET body = ? WHERE position = ?"
+        flipped = bytearray(data)
+        flipped[dice.randrange(len(data))] ^= 1 << dice.randrange(8)
+        if how == "end":
+            database.execute("DELETE FROM events WHERE position = ?", [rows[-1][0]])
+        else:
+            database.execute(change, [bytes(flipped), position])
+    with wakelog.open(copy) as damaged:
+        world.check("seals", not damaged.verify(seal=seal).ok, f"a changed {how} verifies")
+        if how == "event":
+            try:
+                damaged.describe(run_id)
+                is_refused = False
+            except wakelog.StorageError:
+                is_refused = True
+            world.check("changed event", is_refused, f"{run_id} can still be read")

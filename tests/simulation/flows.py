@@ -1,0 +1,191 @@
+"""The workflows that act out a program, and tell the oracle all that they ask for, do and see.
+
+Each attempt makes a token that no other has. A branch's `past` is the set of tokens that it has
+waited for. It reaches the oracle directly and is no argument, so the engine cannot lean on it.
+"""
+
+import asyncio
+import functools
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import PurePosixPath
+from uuid import UUID
+
+import wakelog
+from simulation.machine import SECRET, Killed
+
+VALUES = [
+    None,
+    [1, 1.0, True, -0.0, 2**70],
+    {"b": (1, [2]), "a": {3: b"\x00\xff"}},
+    (Decimal("1.10"), UUID(int=7), PurePosixPath("a/b"), datetime(2020, 2, 29, tzinfo=UTC)),
+    "long enough for a blob " * 300,
+    {"header": f"Bearer {SECRET}"},
+]
+
+world = None  # set by the scenario
+
+
+def _begin(name):
+    if world.process.is_dead:
+        raise Killed
+    token = world.new_token(name)
+    value = world.process.dice.choice(VALUES)
+    attempt = wakelog.current()
+    key = attempt.idempotency_key
+    world.note("began", name, attempt.run_id, token, repr(value), key, world.price)
+    wakelog.emit(token)  # which ties the token to a call of the journal
+    wakelog.spend(usd=1)
+    return token, value
+
+
+def _chance(probability):
+    return world.is_stormy and world.process.dice.random() < probability
+
+
+async def _take_time():
+    await asyncio.sleep(world.process.dice.choice([0, 0, 0.002, 0.01, 0.1]))
+    world.point("after", "effect")
+
+
+def _in_thread(name, argument):
+    result = _begin(name)
+    world.point("after", "effect")
+    return result
+
+
+async def _plain(name, argument):
+    token, value = _begin(name)
+    option = world.programs.nodes[name].option
+    if option == "evidence":
+        (world.folder / name).write_text(f"{token} {SECRET}")
+    await _take_time()
+    if option in ("flaky", "evidence") and _chance(0.3):
+        raise ConnectionError(f"{SECRET} was refused")
+    return token, value
+
+
+async def _once(name, argument):
+    if _chance(0.1):
+        raise wakelog.NotDone
+    result = _begin(name)
+    await _take_time()
+    if _chance(0.15):
+        raise ConnectionError("the reply was lost")
+    return result
+
+
+async def _reconcile(name, argument):
+    if name not in world.oracle.acted:
+        raise wakelog.NotDone
+    token = world.new_token(name)
+    world.note("vouched", name, token)
+    wakelog.emit(token)
+    return token, None
+
+
+@functools.cache
+def _step(kind, name, version, option):
+    options = {"name": name, "version": version, "retries": 1, "backoff": 0.01}
+    if kind == "once":
+        return wakelog.step(once=True, reconcile=option and _reconcile, **options)(_once)
+    if option == "evidence":
+        options["evidence"] = name  # the scenario's folder is the working directory
+    return wakelog.step(**options)(_in_thread if option == "def" else _plain)
+
+
+async def _price(name):
+    world.note("looked", name, world.price)
+    return world.price
+
+
+@functools.cache
+def _probe(name):
+    return wakelog.step(name=name, version=0)(_price)
+
+
+class Replay:
+    """One pass over a workflow's body."""
+
+    def __init__(self):
+        self.number = world.oracle.replays
+        world.note("replaying")
+
+    async def body(self, nodes, past, gates):
+        for node in nodes:
+            world.note("asked", node.name, node.version, node.argument, past, gates)
+            past = await getattr(self, node.kind)(node, past, gates)
+        return past
+
+    def saw(self, node, token, past, value=None):
+        world.note("saw", self.number, node.name, token, repr(value))
+        return past | {token}
+
+    async def step(self, node, past, gates):
+        step = _step(node.kind, node.name, node.version, node.option)
+        token, value = await step(node.name, node.argument)
+        return self.saw(node, token, past, value)
+
+    once = step
+
+    async def receive(self, node, past, gates):
+        world.note("receiving", self.number, node.option)
+        number = await wakelog.receive(node.option)
+        world.note("received", self.number, node.option, number)
+        return past
+
+    async def publish(self, node, past, gates):
+        version = await wakelog.publish(node.name, sorted(past))
+        return self.saw(node, f"{node.name}.{version}", past)
+
+    async def sleep(self, node, past, gates):
+        await wakelog.sleep(node.option)
+        return past
+
+    async def parallel(self, node, past, gates):
+        calls = {key: self.body(body, past, gates) for key, body in node.bodies.items()}
+        return past.union(*(await wakelog.parallel(calls, limit=node.option)).values())
+
+    async def gather(self, node, past, gates):
+        calls = [self.body(body, past, gates) for body in node.bodies.values()]
+        return past.union(*await asyncio.gather(*calls))
+
+    async def approval(self, node, past, gates):
+        try:
+            async with wakelog.approval(node.name, node.argument, valid_for=node.option) as grant:
+                past = self.saw(node, grant.note, past)
+                return await self.body(node.body, past, (*gates, (node.name, node.argument)))
+        except wakelog.Rejected as rejection:
+            return self.saw(node, rejection.note, past)
+
+    async def unchanged(self, node, past, gates):
+        async with wakelog.unchanged(_probe(node.name), node.name) as price:
+            return await self.body(node.body, past, (*gates, (node.name, price)))
+
+    async def child(self, node, past, gates):
+        queue = "far" if node.kind == "queued" else None
+        tokens = await wakelog.child(child_workflow(node.name), queue=queue)
+        return past | tokens | {f"{node.name}.{world.oracle.child_results[node.name]}"}
+
+    queued = child
+
+
+@functools.cache
+def child_workflow(name):
+    @wakelog.workflow(name=name, guard=False)
+    async def child():
+        asked = world.oracle.ask_of(name)
+        return await Replay().body(world.programs.nodes[name].body, asked.past, asked.gates)
+
+    return child
+
+
+# Unguarded, because the bodies talk to the simulation.
+@wakelog.workflow(guard=False)
+async def main():
+    return await Replay().body(world.programs.main, frozenset(), ())
+
+
+@wakelog.workflow(guard=False, retention={"audit": "45 days"})
+async def old():
+    return await Replay().body(world.programs.old, frozenset(), ())

@@ -1,0 +1,412 @@
+"""The outside ledger, which holds the guarantees against what happened. It imports no wakelog.
+
+It hears what workflows asked for and saw, what steps did, and each line of the journal as another
+connection finds it. It has no marks, addresses or digests: a result is fresh if it was made from
+the same code, argument and past as the call that gets it. Its state is a fold of the notes, so a
+process that is about to be killed can hand them to one that lives.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from hashlib import sha256
+from typing import NamedTuple
+
+DAY = 86400
+KEPT_DAYS = {"trace": 30, "payloads": 30, "report": 90, "audit": 45}
+FINISHED = ("succeeded", "failed", "cancelled")
+
+_OWNERS_EVENTS = {
+    *("call.started", "attempt.started", "attempt.failed", "call.succeeded", "progress.emitted"),
+    *("usage.reported", "evidence.attached", "approval.requested", "value.published"),
+}
+_PROGRESS = {"call.succeeded", "attempt.failed", "approval.answered", "approval.expired"}
+_UNBLOCKING = {"call.resolved", "call.succeeded", "attempt.started", "probe.taken", "call.not_done"}
+
+
+class Ask(NamedTuple):
+    version: int
+    argument: int
+    past: frozenset
+    gates: tuple  # the approvals and `unchanged` blocks around it, with their payload or price
+    drops: int  # how many branches edits had dropped by then
+
+
+@dataclass
+class Result:
+    name: str
+    value: str = "None"
+    ask: Ask | None = None  # None for an answer from outside, until the workflow first sees it
+    is_attempt: bool = False
+    place: int | None = None  # in the order of commits
+
+
+@dataclass
+class Process:
+    keeps: bool  # it runs under on_edit="keep"
+    may_lapse: bool = False  # its leases may have run out
+    may_lose: bool = False  # it has an excuse for events that never reached the journal
+    lost_runs: set = field(default_factory=set)
+    asks: dict = field(default_factory=dict)
+    starts: dict = field(default_factory=dict)  # committed, by step, and yet to be acted on
+    tokens: set = field(default_factory=set)
+    looked: set = field(default_factory=set)
+    spent_before: float = 0
+
+
+@dataclass
+class Run:
+    parent: str | None = None
+    owner: Process | None = None
+    status: str = "queued"
+    reason: str = ""
+    ended_at: float = 0
+    wake_at: float = 0
+    deaths: int = 0
+    is_held: bool = False
+    expired: set = field(default_factory=set)
+    hashes: list = field(default_factory=list)
+    names: dict = field(default_factory=dict)  # by call, like the next three
+    tokens: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
+    blocked: dict = field(default_factory=dict)
+
+
+@dataclass
+class Grant:
+    name: str
+    payload: int
+    until: float
+    is_revoked: bool = False
+
+
+class Oracle:
+    def __init__(self, nodes):
+        self.objections, self.checks, self.counts = [], Counter(), Counter()
+        self.runs, self.grants, self.results = defaultdict(Run), {}, {}
+        self.acted = set()  # `once` steps whose effect has happened, with no leave to repeat it
+        self.signals, self.child_results, self.versions = Counter(), Counter(), Counter()
+        self.awaited = Counter()  # how many signals of a name the workflow has wanted
+        self.replays = self.spent = self.now = 0
+        self.budget = None
+        self._nodes, self._stack, self._drops, self._commits = nodes, [], 0, 0
+        self._asks, self._standing, self._requests, self._keys = {}, {}, {}, {}
+        self._last_seen, self._received, self._emitted = {}, Counter(), set()
+        self._prices, self._accepted = {}, {}
+
+    def hear(self, now, kind, *details):
+        self.now = now
+        getattr(self, f"_on_{kind}")(*details)
+
+    def check(self, row, holds, objection):
+        self.checks[row] += 1
+        if not holds:
+            self.objections.append((row, objection))
+
+    _on_check = check
+
+    @property
+    def depth(self):
+        return len(self._stack)
+
+    @property
+    def _process(self):
+        return self._stack[-1]
+
+    def ask_of(self, name):
+        """A queued child is asked for in one process, and run in another."""
+        return self._process.asks.get(name) or self._asks[name]
+
+    # What the simulation does.
+
+    def _on_entered(self, act):
+        self._stack.append(Process(keeps=act != "resume"))
+        self.counts[f"act: {act}"] += 1
+
+    def _on_left(self, was_killed):
+        process = self._stack.pop()
+        if process.tokens and not (was_killed or process.may_lose or process.lost_runs):
+            lost = sorted(process.tokens - self._emitted)
+            self.check("history", not lost, f"the attempts {lost} are not in the journal")
+
+    def _on_count(self, what):
+        self.counts[what] += 1
+
+    def _on_disk_full(self):
+        self._process.may_lose = True
+
+    def _on_time_skipped(self):
+        for process in self._stack:
+            process.may_lapse = True
+
+    def _on_edited(self, how):
+        self._drops += how == "dropped branch"
+        self.counts[f"edit: {how}"] += 1
+
+    def _on_shown(self, request, name, payload):
+        self._requests[request] = name, payload
+
+    # What workflows and steps do.
+
+    def _on_replaying(self):
+        self.replays += 1
+
+    def _on_asked(self, name, *ask):
+        self._process.asks[name] = Ask(*ask, self._drops)
+        if not self._process.lost_runs:
+            self._asks[name] = self._process.asks[name]
+
+    def _on_vouched(self, name, token):
+        self.results[token] = Result(name)
+
+    def _on_looked(self, name, price):
+        self._process.looked.add(name)
+        self._prices[name] = price
+
+    def _on_began(self, name, run_id, token, value, key, price):
+        process, ask = self._process, self._process.asks[name]
+        self.results[token] = Result(name, value, ask, is_attempt=True)
+        process.tokens.add(token)
+        is_owner = self.runs[run_id].owner is process
+        self.check("ownership", is_owner, f"{token} began in a process that had lost the run")
+        self._check_needed(name, "reuse")
+        first = self._keys.setdefault((name, ask.argument), key)
+        self.check("idempotency key", key == first, f"{token} has a new key")
+        start = process.starts.pop(name, None)
+        if self._nodes[name].kind == "once":
+            self.check("intent", start, f"{token} began before its intent was committed")
+            self.check("once", name not in self.acted, f"{token} repeats an effect")
+            self.acted.add(name)
+        for gate, value in ask.gates:
+            if self._nodes[gate].kind == "approval":
+                self._check_granted(token, start, gate, value)
+            else:
+                is_known = gate in process.looked and price in (value, self._accepted.get(gate))
+                self.check("unchanged", is_known, f"{token} began though {gate} may have moved")
+        if self.budget is not None and run_id != "old":
+            # Attempts side by side may overshoot, so only those that it waited for are counted.
+            spent = process.spent_before + len(process.tokens & ask.past)
+            self.check("budget", spent < self.budget, f"{token} began with {spent} spent")
+
+    def _check_needed(self, name, row):
+        if (old := self._standing.get(name)) and not self._process.lost_runs:
+            ask = self._process.asks[name]
+            # Dropping a branch that had only just begun re-runs the join, with the same past.
+            is_needed = ask.drops != old.drops or not self._fits(old, ask)
+            self.check(row, is_needed, f"{name} ran again though its record was reusable")
+
+    def _fits(self, old, ask):
+        is_same_code = old.version == ask.version or self._process.keeps
+        return is_same_code and (old.argument, old.past) == (ask.argument, ask.past)
+
+    def _check_granted(self, token, start, name, payload):
+        """An attempt has begun once its start is committed, and a revocation is then too late."""
+        began_at, grants = start or (self.now, [])
+        is_covered = any(
+            (grant.name, grant.payload) == (name, payload)
+            and min(began_at, self.now) <= grant.until
+            for grant in grants
+        )
+        self.check("approvals", is_covered, f"{token} began with no live grant of {name}")
+
+    def _on_saw(self, replay, name, token, value):
+        result, ask = self.results.get(token), self._process.asks[name]
+        is_committed = result is not None and result.place is not None
+        self.check("commit before sight", is_committed, f"{token} was seen before its commit")
+        if not is_committed:
+            return
+        self.check("values", (name, value) == (result.name, result.value), f"{token}: {value:.200}")
+        is_in_order = result.place > self._last_seen.get(replay, 0)
+        self.check("order", is_in_order, f"{token} was seen after a later outcome")
+        self._last_seen[replay] = result.place
+        if self._process.lost_runs:
+            return  # what it replays may since have been superseded
+        if token in self._requests:
+            shown = self._requests[token][1]
+            self.check("approvals", shown == ask.argument, f"{name} was answered for {shown}")
+        if result.is_attempt:
+            is_fresh = self._fits(result.ask, ask)
+        else:
+            result.ask = result.ask or ask
+            is_fresh = (result.ask.argument, result.ask.past) == (ask.argument, ask.past)
+        self.check("edits", is_fresh, f"{token}, made for {result.ask}, answered {ask}")
+
+    def _on_receiving(self, replay, name):
+        self.awaited[name] = max(self.awaited[name], self._received[replay, name] + 1)
+
+    def _on_received(self, replay, name, number):
+        self._received[replay, name] += 1
+        due = self._received[replay, name]
+        self.check("signals", number == due, f"receive {due} of {name} got signal {number}")
+
+    # What reaches the journal.
+
+    def _on_event(self, run_id, event, digest):
+        run, kind, call = self.runs[run_id], event["type"], event.get("call")
+        run.hashes.append(digest)
+        self._commits += 1
+        if kind in _OWNERS_EVENTS:
+            self.check("fence", run.owner is self._process, f"a former owner wrote {event}")
+        if kind in _PROGRESS:
+            run.deaths = 0
+        if kind in _UNBLOCKING:
+            run.blocked.pop(call, None)
+        if handler := getattr(self, f"_{kind.replace('.', '_')}", None):
+            handler(run, event, run.names.get(call))
+
+    def _run_created(self, run, event, _):
+        run.parent = event.get("parent")
+
+    def _depose(self, run):
+        owner, run.owner = run.owner, None
+        if owner and owner is not self._process:
+            is_alive = any(owner is process for process in self._stack)
+            self.check("ownership", owner.may_lapse or not is_alive, "a live owner lost its run")
+            self.counts["takeover from a live process"] += is_alive
+            owner.lost_runs.add(id(run))
+
+    def _run_interrupted(self, run, event, _):
+        self._depose(run)
+        run.deaths += 1
+
+    def _run_started(self, run, event, _):
+        is_told = run.owner is None or run.status != "running"
+        self.check("history", is_told, "an owner's death is not in the journal")
+        self._depose(run)
+        if run.status == "blocked" and event.get("explicit"):
+            run.deaths = 0
+        self.check("five deaths", run.deaths < 5, f"it started again after {run.deaths} deaths")
+        run.owner, run.status = self._process, "running"
+        if run is self.runs.get("main"):
+            self.budget = (event.get("budget") or {}).get("usd", self.budget)
+            self._process.looked.clear()
+            self._process.spent_before = self.spent - len(self._process.tokens)
+
+    def _run_waiting(self, run, event, _):
+        run.status = event["status"]
+
+    def _run_continued(self, run, event, _):
+        run.status = "running"
+
+    def _run_stopped(self, run, event, _):
+        if run.owner is not self._process:
+            self._depose(run)
+        run.owner, run.status, run.reason = None, event["status"], event["reason"]
+        run.ended_at, run.wake_at = _seconds(event["time"]), _seconds(event.get("wake_at"))
+        if run.reason.startswith("Its process died"):
+            self.counts["blocked by five deaths"] += 1
+            self.check("five deaths", run.deaths >= 5, f"blocked after {run.deaths} deaths")
+        if run.status == "failed":
+            is_own = run.reason.startswith(("ConnectionError", "NotDone", "ExceptionGroup"))
+            self.check("full disk", is_own, f"a run failed of no step's error: {run.reason}")
+
+    def _call_started(self, run, event, _):
+        run.names[event["call"]] = event["name"]
+        self._attempt_started(run, event, event["name"])
+
+    def _attempt_started(self, run, event, name):
+        if name in self._nodes and self._nodes[name].kind in ("step", "once"):
+            self._check_needed(name, "reuse")
+            self._standing.pop(name, None)
+            grants = [self.grants[grant] for grant in event.get("grants", ())]
+            self._process.starts[name] = self.now, [it for it in grants if not it.is_revoked]
+
+    def _progress_emitted(self, run, event, name):
+        run.tokens[event["call"]] = event["text"]
+        self._emitted.add(event["text"])
+        self._process.starts.pop(name, None)  # that start was committed after it had begun
+
+    def _usage_reported(self, run, event, name):
+        self.spent += name.startswith(("step", "once")) and run is not self.runs.get("old")
+
+    def _evidence_attached(self, run, event, _):
+        run.files[event["call"]] = event
+
+    def _check_evidence(self, run, call, name):
+        if name in self._nodes and self._nodes[name].option == "evidence":
+            token, file = run.tokens[call], run.files.pop(call, {})
+            is_kept = file.get("digest") == sha256(f"{token} [secret]".encode()).hexdigest()
+            is_excused = "could not be stored" in file.get("missing", "")
+            self.check("evidence", is_kept or is_excused, f"{token} has the evidence {file}")
+
+    def _call_succeeded(self, run, event, name):
+        self._check_evidence(run, event["call"], name)
+        if token := run.tokens.get(event["call"]):
+            result = self.results[token]
+            self.check("history", result.place is None, f"{token} was recorded twice")
+            result.place = self._commits
+            self._standing[name] = result.ask
+        elif name.startswith("publish"):
+            self.results[f"{name}.{self.versions[name]}"].place = self._commits
+        elif name.startswith(("child", "queued")):
+            self.child_results[name] += 1
+
+    def _attempt_failed(self, run, event, name):
+        if event["how"] == "error":
+            self._check_evidence(run, event["call"], name)
+        if event["then"] == "block":
+            run.blocked[event["call"]] = name
+
+    def _probe_differed(self, run, event, name):
+        run.blocked[event["call"]] = name
+
+    def _calls_superseded(self, run, event, _):
+        for call in event["calls"]:
+            run.blocked.pop(call, None)
+
+    def _call_resolved(self, run, event, name):
+        self.counts[f"resolve: {event['action']}"] += 1
+        if event["action"] == "retry":
+            self.acted.discard(name)
+        elif event["action"] == "keep":
+            self._accepted[name] = self._prices[name]
+        else:
+            self.results[event["note"]].place = self._commits
+
+    def _approval_answered(self, run, event, name):
+        request = event["id"]
+        self.check("approvals", request not in self.results, f"{name} was answered twice")
+        self.results[request] = Result(name, place=self._commits)
+        self.counts[f"approval: {'granted' if event['granted'] else 'rejected'}"] += 1
+        if event["granted"]:
+            until = self.now + (self._nodes[name].option or float("inf"))
+            self.grants[request] = Grant(*self._requests[request], until)
+
+    def _approval_requested(self, run, event, _):
+        self.counts["approval: renewal asked for"] += event.get("renewal", False)
+
+    def _approval_revoked(self, run, event, _):
+        self.grants[event["id"]].is_revoked = True
+        self.counts["approval: revoked"] += 1
+
+    def _signal_sent(self, run, event, _):
+        self.signals[event["name"]] += 1
+
+    def _value_published(self, run, event, name):
+        self._check_needed(name, "published values")
+        self.versions[name] += 1
+        is_next = event["version"] == self.versions[name]
+        self.check("published values", is_next, f"{name} skipped or repeated a version")
+        ask = self._standing[name] = self._process.asks[name]
+        self.results[f"{name}.{event['version']}"] = Result(name, ask=ask, is_attempt=True)
+
+    def _hold_placed(self, run, event, _):
+        run.is_held = True
+
+    def _hold_released(self, run, event, _):
+        run.is_held = False
+
+    def _run_pruned(self, run, event, _):
+        root = run
+        while root.parent:
+            root = self.runs[root.parent]
+        for what in event.get("expired", ()):
+            run.expired.add(what)
+            self.counts[f"pruned: {what}"] += 1
+            days = (_seconds(event["time"]) - root.ended_at) / DAY
+            is_due = root.status in FINISHED and not root.is_held and days > KEPT_DAYS[what] - 0.01
+            self.check("prunes", is_due, f"{what} of a {root.status} run went after {days} days")
+
+
+def _seconds(stamp):
+    return datetime.fromisoformat(stamp).timestamp() if stamp else 0
