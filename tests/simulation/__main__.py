@@ -1,8 +1,8 @@
 """Simulate a range of seeds. Exits 1 if a guarantee failed, or if a break went unnoticed."""
 
 import argparse
+import os
 import sys
-import time
 from collections import Counter
 
 from simulation.breaks import BREAKS
@@ -35,6 +35,8 @@ def try_breaks(seeds):
 
 def try_seeds(seeds, options):
     counts, checks, scenarios, failed = Counter(), Counter(), 0, 0
+    for seed in range(10 if options.real else 0):
+        simulate(seed)  # or each forked process would import what wakelog loads late
     for seed in seeds:
         for world in sweep(seed) if options.sweep else [simulate(seed, real=options.real)]:
             counts += world.oracle.counts
@@ -49,7 +51,7 @@ def try_seeds(seeds, options):
             print(f"Up to seed {seed}, {failed} failed", file=sys.stderr)
     for title, counter in (("What happened", counts), ("Checks", checks)):
         print(title, *(f"{n:>10,}  {what}" for what, n in sorted(counter.items())), sep="\n")
-    print(f"{scenarios:,} scenarios, {failed:,} failed, {time.process_time():.0f} s of CPU")
+    print(f"{scenarios:,} scenarios, {failed:,} failed, {sum(os.times()[:4]):.0f} s of CPU")
     return failed > 0
 
 

@@ -10,6 +10,7 @@ import apsw
 import wakelog
 from simulation import flows
 from simulation.machine import SECRET
+from simulation.oracle import DAY, FINISHED, KEPT_DAYS
 
 TURNS = ("run", "resume", "resume", "work")
 LONG = (*TURNS, "prune", "backup")  # those that others can get in the middle of
@@ -88,6 +89,12 @@ def hold(world, store):
 def prune(world, store):
     problems = store.prune().problems
     world.check("prunes", not problems, f"it met {problems}")
+    if not world.process.faults:  # so it also finishes what a killed one began
+        for run_id in ("main", "old"):
+            run = world.oracle.runs[run_id]
+            days = (world.clock.wall - run.ended_at) / DAY
+            if run.status in FINISHED and not run.is_held and days > KEPT_DAYS["payloads"] + 0.01:
+                world.check("prunes", "payloads" in run.expired, f"{run_id} outlived {days} days")
 
 
 def seal(world, store):
@@ -95,7 +102,8 @@ def seal(world, store):
 
 
 def _heads(world):
-    return {run_id: len(run.hashes) for run_id, run in world.oracle.runs.items() if run.hashes}
+    runs = world.oracle.runs.items()
+    return {id: len(run.hashes) for id, run in runs if run.hashes and "audit" not in run.expired}
 
 
 def backup(world, store):
@@ -104,12 +112,17 @@ def backup(world, store):
     world.check("backups", not made.lost, f"it lacks the blobs {made.lost}")
     heads, moments = _heads(world), []
     for note in reversed(world.notes[earliest:]):
-        if note[0] == "event":
+        if note[0] == "buried":
+            moments.append(heads)
+            heads = heads | {note[1]: len(world.oracle.runs[note[1]].hashes)}
+        elif note[0] == "event":
             moments.append(heads)
             heads = {run_id: n - (run_id == note[1]) for run_id, n in heads.items()}
     moments = [{run_id: n for run_id, n in it.items() if n} for it in [*moments, heads]]
     with contextlib.closing(apsw.Connection(f"{made.path}/wakelog.db")) as copy:
-        found = dict(copy.execute("SELECT id, count(*) FROM runs JOIN events ON run = key GROUP BY 1"))
+        found = dict(
+            copy.execute("SELECT id, count(*) FROM runs JOIN events ON run = key GROUP BY 1")
+        )
     world.check("backups", found in moments, f"{found} was never the state of the store")
     world.note("count", "backup finished")
 
@@ -119,9 +132,9 @@ def inspect(world, store):
     oracle, seal = world.oracle, world.folder / "seal"
     verdict = store.verify(seal=seal if seal.exists() else None)
     world.check("verify", verdict.ok, verdict.problem)
-    for run_id, record in list(oracle.runs.items()):
-        if record.hashes and run_id != "-store":
-            _inspect_run(world, store, run_id, record)
+    for run_id in _heads(world):
+        if run_id != "-store":
+            _inspect_run(world, store, run_id, oracle.runs[run_id])
     for name, count in oracle.versions.items():
         (latest,) = store.published(name, limit=1)
         past = sorted(oracle.results[f"{name}.{count}"].ask.past)

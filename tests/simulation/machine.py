@@ -1,7 +1,7 @@
 """What the engine runs on: time that is simulated, and real storage with a fault at each commit.
 
 Nothing here runs beside anything else, so a seed always takes the same course. A thread's work is
-done at a turn of the loop, and the keeper makes its rounds whenever the loop would have slept.
+done on the spot, and the keeper makes its rounds whenever the loop would have slept.
 """
 
 import asyncio
@@ -45,7 +45,9 @@ class Journal(SqliteJournal):
     world = None
 
     def append_if_owner(self, batch, owner):
-        return self.world.commit("append", lambda: SqliteJournal.append_if_owner(self, batch, owner))
+        return self.world.commit(
+            "append", lambda: SqliteJournal.append_if_owner(self, batch, owner)
+        )
 
     def atomically(self, work):
         if self.world.process.is_committing:
@@ -118,17 +120,12 @@ class Selector(selectors.SelectSelector):
 
 
 def _start_without_thread(loop, function):
-    future, context = loop.create_future(), contextvars.copy_context()
-
-    def work():
-        try:
-            ended = context.run(function), None
-        except BaseException as error:
-            ended = None, error
-        if not future.done():
-            future.set_result(ended)
-
-    loop.call_soon(work)
+    future = loop.create_future()
+    try:
+        ended = contextvars.copy_context().run(function), None
+    except BaseException as error:
+        ended = None, error
+    loop.call_soon(lambda: future.done() or future.set_result(ended))
     return future
 
 

@@ -93,9 +93,10 @@ class Oracle:
         self._asks, self._standing, self._requests, self._keys = {}, {}, {}, {}
         self._last_seen, self._received, self._emitted = {}, Counter(), set()
         self._prices, self._accepted = {}, {}
+        self._latest = 0  # the clock may be set back in the middle of a prune
 
     def hear(self, now, kind, *details):
-        self.now = now
+        self.now, self._latest = now, max(now, self._latest)
         getattr(self, f"_on_{kind}")(*details)
 
     def check(self, row, holds, objection):
@@ -397,13 +398,19 @@ class Oracle:
         run.is_held = False
 
     def _run_pruned(self, run, event, _):
+        self._expire(run, event.get("expired", ()), _seconds(event["time"]))
+
+    def _on_buried(self, run_id):
+        self._expire(self.runs[run_id], ["payloads", "audit"], self._latest)
+
+    def _expire(self, run, classes, now):
         root = run
         while root.parent:
             root = self.runs[root.parent]
-        for what in event.get("expired", ()):
+        for what in classes:
             run.expired.add(what)
             self.counts[f"pruned: {what}"] += 1
-            days = (_seconds(event["time"]) - root.ended_at) / DAY
+            days = (now - root.ended_at) / DAY
             is_due = root.status in FINISHED and not root.is_held and days > KEPT_DAYS[what] - 0.01
             self.check("prunes", is_due, f"{what} of a {root.status} run went after {days} days")
 

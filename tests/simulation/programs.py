@@ -27,7 +27,7 @@ class Programs:
         self.dice, self.nodes, self._numbers = dice, {}, itertools.count(1)
         self.main = self._body(0, frozenset())
         # A run that ends at the start, so that prunes have work while the other is live.
-        self.old = [self._add("step", "evidence"), self._add("publish")]
+        self.old = [self._add("step", "evidence"), self._add(dice.choice(["publish", "step"]))]
 
     def has(self, kind):
         return any(node.kind == kind for node in self.nodes.values())

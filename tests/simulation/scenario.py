@@ -1,6 +1,7 @@
 """One seed: a storm of faults, then a calm in which the run must finish, then an inspection."""
 
 import contextlib
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -15,7 +16,8 @@ _CALM_ROUNDS = 40
 
 def simulate(seed, *, real=False, crash_at=None):
     """With `crash_at`, the only fault is a crash at the point of that number."""
-    with tempfile.TemporaryDirectory(dir=_MEMORY) as folder, contextlib.chdir(folder):
+    temporary = tempfile.TemporaryDirectory(prefix="wakelog-simulation-", dir=_MEMORY)
+    with temporary as folder, contextlib.chdir(folder):
         world = flows.world = (RealWorld if real else World)(seed, Path(folder))
         with machine.installed(world), contextlib.ExitStack() as stack:
             stack.callback(world.disconnect)
@@ -27,7 +29,7 @@ def simulate(seed, *, real=False, crash_at=None):
             else:
                 world.crash_at, world.points = crash_at, 0
             _calm(world)
-            world.crash_at = None
+            world.points = math.inf  # past `crash_at`
             if dice.random() < 0.1:
                 world.perform("audit")
             if dice.random() < 0.2:
@@ -54,7 +56,8 @@ def first_to_object(seeds, row):
 
 def report(world, row=None):
     row, objection = next(it for it in world.oracle.objections if row in (None, it[0]))
-    return f"Seed {world.seed} fails the check of {row}: {objection}"
+    crash = f", with a crash at point {world.crash_at}," if world.crash_at else ""
+    return f"Seed {world.seed}{crash} fails the check of {row}: {objection}"
 
 
 def _is_gone(world):

@@ -50,7 +50,8 @@ class World:
         self.is_stormy = False
         self.is_poisoned = False  # every step kills its process
         self.crash_at = None  # the number of a point
-        self.price = self.points = 0
+        self.price = 0  # what `unchanged` blocks watch
+        self.points = 0
         self.notes = []
         self.outlet = None  # in a real process, the pipe to the one that outlives it
         self._processes, self._idle, self._observer = [], [], None
@@ -87,6 +88,9 @@ class World:
             seen = len(self.oracle.runs[run_id].hashes)
             for body, digest in read(_NEW_EVENTS, (key, seen)).fetchall():
                 self.note("event", run_id, json.loads(body), digest.hex())
+        for (run_id,) in read("SELECT id FROM tombstones").fetchall():
+            if "audit" not in self.oracle.runs[run_id].expired:
+                self.note("buried", run_id)
 
     def disconnect(self):
         for opened in filter(None, [*self._idle, self._observer]):
@@ -122,7 +126,8 @@ class World:
             self.check("dead owner", is_shared, f"nobody else is alive, and yet: {error}")
             return True
         if isinstance(error, wakelog.Pruned):
-            return any("payloads" in run.expired for run in self.oracle.runs.values())
+            run = self.oracle.runs["old" if self.process.act == "hold" else "main"]
+            return "payloads" in run.expired and self.process.act != "inspect"
         return isinstance(error, wakelog.StorageError) and "simulated" in str(error)
 
     def commit(self, what, write):
