@@ -1,6 +1,7 @@
 """Defects that the fault simulation found, each cut down to what it takes."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -90,3 +91,24 @@ def test_a_child_whose_step_ends_as_its_parent_is_interrupted_does_not_fail(stor
     with pytest.raises(Interruption):
         store.run(main)
     assert [run.status for run in store.runs()] == ["interrupted", "interrupted"]
+
+
+def test_a_childs_answer_is_not_lost_on_workers_when_the_clock_was_set_back(store, later):
+    @wakelog.workflow
+    async def inner():
+        await wakelog.approval("go")
+
+    @wakelog.workflow
+    async def main():
+        await wakelog.child(inner)
+
+    store.run(main, run_id="r")
+    later(hours=-1)
+    store.approvals.approve(store.approvals.pending()[0].id)
+    later(hours=0)
+    worker = wakelog.Worker(store, main, on_run=lambda _: worker.stop())
+    give_up = threading.Timer(5, worker.stop)
+    give_up.start()
+    worker.run()
+    give_up.cancel()
+    assert store.get("r").status == "succeeded"

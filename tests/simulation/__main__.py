@@ -1,6 +1,7 @@
 """Simulate a range of seeds. Exits 1 if a guarantee failed, or if a break went unnoticed."""
 
 import argparse
+import gc
 import os
 import sys
 from collections import Counter
@@ -37,6 +38,7 @@ def try_seeds(seeds, options):
     counts, checks, scenarios, failed = Counter(), Counter(), 0, 0
     for seed in range(10 if options.real else 0):
         simulate(seed)  # or each forked process would import what wakelog loads late
+    gc.freeze()
     for seed in seeds:
         for world in sweep(seed) if options.sweep else [simulate(seed, real=options.real)]:
             counts += world.oracle.counts

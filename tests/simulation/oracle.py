@@ -93,10 +93,10 @@ class Oracle:
         self._asks, self._standing, self._requests, self._keys = {}, {}, {}, {}
         self._last_seen, self._received, self._emitted = {}, Counter(), set()
         self._prices, self._accepted = {}, {}
-        self._latest = 0  # the clock may be set back in the middle of a prune
+        self.latest = 0  # that the clock has ever shown
 
     def hear(self, now, kind, *details):
-        self.now, self._latest = now, max(now, self._latest)
+        self.now, self.latest = now, max(now, self.latest)
         getattr(self, f"_on_{kind}")(*details)
 
     def check(self, row, holds, objection):
@@ -401,7 +401,7 @@ class Oracle:
         self._expire(run, event.get("expired", ()), _seconds(event["time"]))
 
     def _on_buried(self, run_id):
-        self._expire(self.runs[run_id], ["payloads", "audit"], self._latest)
+        self._expire(self.runs[run_id], ["payloads", "audit"], self.latest)
 
     def _expire(self, run, classes, now):
         root = run

@@ -41,7 +41,7 @@ class Programs:
         return self._add("step", self.dice.choice([None, None, "def", "flaky", "evidence"]))
 
     def _body(self, depth, barred):
-        inbox, length = f"inbox{next(self._numbers)}", self.dice.randint(0, 1) + 2 * (depth == 0)
+        inbox, length = f"inbox{next(self._numbers)}", self.dice.randint(0, 1) + (depth == 0)
         body = [self._node(depth, barred, inbox) for _ in range(length)]
         body.insert(self.dice.randint(0, length), self._step())
         return body

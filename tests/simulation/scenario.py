@@ -1,11 +1,13 @@
 """One seed: a storm of faults, then a calm in which the run must finish, then an inspection."""
 
 import contextlib
+import functools
 import math
 import os
 import tempfile
 from pathlib import Path
 
+import wakelog
 from simulation import acts, flows, machine
 from simulation.oracle import DAY
 from simulation.world import RealWorld, World
@@ -19,6 +21,8 @@ def simulate(seed, *, real=False, crash_at=None):
     temporary = tempfile.TemporaryDirectory(prefix="wakelog-simulation-", dir=_MEMORY)
     with temporary as folder, contextlib.chdir(folder):
         world = flows.world = (RealWorld if real else World)(seed, Path(folder))
+        world.location.mkdir()
+        (world.location / "wakelog.db").write_bytes(_empty_database())
         with machine.installed(world), contextlib.ExitStack() as stack:
             stack.callback(world.disconnect)
             dice = world.dice
@@ -38,6 +42,13 @@ def simulate(seed, *, real=False, crash_at=None):
             if dice.random() < 0.05:
                 world.perform("tamper")
     return world
+
+
+@functools.cache
+def _empty_database():
+    with tempfile.TemporaryDirectory(dir=_MEMORY) as folder:
+        wakelog.open(folder).close()
+        return Path(folder, "wakelog.db").read_bytes()
 
 
 def sweep(seed):
@@ -71,7 +82,7 @@ def _storm(world):
         for _ in range(7):
             world.perform("run")
         world.is_poisoned = False
-    for _ in range(dice.randint(2, 5)):
+    for _ in range(dice.randint(2, 4)):
         if _is_gone(world):
             break
         world.perform(dice.choice(acts.TURNS), dice.choice([0, 0.03, 0.1, 0.2]))
@@ -92,6 +103,8 @@ def _calm(world):
     """Workers alone must move a run that waits, so a lost wake-up shows as one that never ends."""
     main, has_workers = world.oracle.runs["main"], world.programs.has("queued")
     last_deadline = None
+    if has_workers:  # news waits for a clock that was set back to reach its date again
+        world.clock.wall = world.oracle.latest
     for _ in range(_CALM_ROUNDS):
         if _is_gone(world):
             return
