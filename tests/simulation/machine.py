@@ -119,6 +119,16 @@ class Selector(selectors.SelectSelector):
         return []
 
 
+def _new_loop(world):
+    def report(loop, context):
+        if not isinstance(context.get("exception"), Killed):  # nobody awaits a dead process's tasks
+            loop.default_exception_handler(context)
+
+    loop = asyncio.SelectorEventLoop(Selector(world))
+    loop.set_exception_handler(report)
+    return loop
+
+
 def _start_without_thread(loop, function):
     future = loop.create_future()
     try:
@@ -140,7 +150,7 @@ def installed(world):
         "time.time": lambda: clock.wall,
         "time.monotonic": lambda: clock.monotonic,
         "time.sleep": clock.sleep,
-        "asyncio.new_event_loop": lambda: asyncio.SelectorEventLoop(Selector(world)),
+        "asyncio.new_event_loop": lambda: _new_loop(world),
         "apsw.connection_hooks": [*apsw.connection_hooks, follow_clock],
         "wakelog.model.clock.now": lambda: datetime.fromtimestamp(clock.wall, UTC),
         "wakelog.engine.threads.start": _start_without_thread,

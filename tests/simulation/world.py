@@ -216,10 +216,14 @@ class World:
 
 
 class RealWorld(World):
-    """Each act is a forked process, and each crash a SIGKILL."""
+    """Each act that faults may strike is a forked process, and each crash a SIGKILL."""
+
+    def __init__(self, seed, folder):
+        super().__init__(seed, folder)
+        self.faults += ["crash"] * len(self.faults)
 
     def perform(self, act, rate=0):
-        if self.outlet:
+        if self.outlet or not (rate or self.is_poisoned):
             return super().perform(act, rate)
         # Besides the points, a kill from outside can land on any instruction.
         patience = self.dice.randint(2, 60) if rate and self.dice.random() < 0.4 else None
