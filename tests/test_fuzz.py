@@ -131,8 +131,9 @@ ENDLESS = {"$": "range", "v": [0, 10**12, 1]}
 @pytest.mark.parametrize(
     ("tag", "body"),
     [
-        *((tag, ENDLESS) for tag in ("tuple", "Counter", "complex", "timezone")),
+        *((tag, ENDLESS) for tag in ("tuple", "set", "Counter", "complex", "timezone")),
         ("deque", [ENDLESS, 1]),
+        ("dict", [ENDLESS]),
         ("OrderedDict", [ENDLESS]),
         ("defaultdict", [None, [ENDLESS]]),
         ("Fraction", ["1e999999999"]),

@@ -43,6 +43,18 @@ INTERNAL = {
 }
 
 
+def returned_by(function):
+    """Also if its module imports that class only for type checkers."""
+    annotation = inspect.get_annotations(function).get("return")
+    if not isinstance(annotation, str):
+        return annotation
+    names = dict(vars(module := sys.modules[function.__module__]))
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            exec("\n".join(map(ast.unparse, node.body)), names)
+    return eval(annotation, names)
+
+
 def is_ours(cls):
     return isinstance(cls, type) and cls.__module__.startswith("wakelog.")
 
@@ -122,9 +134,8 @@ class PythonSurface:
         return f" -> {', '.join(cls.__name__ for cls in found)}" * bool(found)
 
     def _function(self, function):
-        returns = inspect.get_annotations(function := inspect.unwrap(function)).get("return")
-        returns = function.__globals__.get(returns) if isinstance(returns, str) else returns
-        return signature(function) + self._typed(returns)
+        function = inspect.unwrap(function)
+        return signature(function) + self._typed(returned_by(function))
 
     def _members(self, cls):
         for name, member in members(cls).items():

@@ -1,10 +1,9 @@
 """wakelog: the system of record for AI-agent workflows."""
 
-from wakelog import git
-from wakelog.agents.agent import agent
+import importlib
+from typing import TYPE_CHECKING
+
 from wakelog.agents.shell import Completed, shell
-from wakelog.audit.report import Audit
-from wakelog.audit.trace import Trace, TraceReader
 from wakelog.authority.approvals import ApprovalRequest
 from wakelog.engine.calls.approvals import approval
 from wakelog.engine.calls.children import child
@@ -19,9 +18,6 @@ from wakelog.engine.plan import Plan
 from wakelog.engine.run import Event, Progress, Run
 from wakelog.engine.workflow.definition import Workflow, workflow
 from wakelog.evidence.published import latest, publish
-from wakelog.evidence.verify import Verification
-from wakelog.fleet.schedules import Schedule
-from wakelog.fleet.worker import Worker
 from wakelog.model.authority import Grant
 from wakelog.model.budget import Budget
 from wakelog.model.errors import (
@@ -51,6 +47,37 @@ from wakelog.model.secrets import Secret
 from wakelog.model.values import register
 from wakelog.store import Store, audit_files, check_audit, drill, open, restore, verify_bundle
 from wakelog.upkeep.tracking import Platform
+
+if TYPE_CHECKING:
+    from wakelog import git
+    from wakelog.agents.agent import agent
+    from wakelog.audit.report import Audit
+    from wakelog.audit.trace import Trace, TraceReader
+    from wakelog.evidence.verify import Verification
+    from wakelog.fleet.schedules import Schedule
+    from wakelog.fleet.worker import Worker
+else:
+    # What most runs never use is imported on first use.
+    _LATER = {
+        "agent": "agents.agent",
+        "Audit": "audit.report",
+        "git": "git",
+        "Schedule": "fleet.schedules",
+        "Trace": "audit.trace",
+        "TraceReader": "audit.trace",
+        "Verification": "evidence.verify",
+        "Worker": "fleet.worker",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module 'wakelog' has no attribute {name!r}")
+        module = importlib.import_module(f"wakelog.{_LATER[name]}")
+        return globals().setdefault(name, getattr(module, name, module))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATER})
+
 
 __all__ = [
     "ApprovalRequest",

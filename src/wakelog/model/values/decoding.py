@@ -9,6 +9,8 @@ from wakelog.model.values import objects, scalars
 from wakelog.model.values.classes import CONVERTERS, Classes
 from wakelog.model.values.paths import Trouble
 
+_COLLECTIONS: dict[str, Any] = {"dict": scalars.from_pairs, "set": set, "frozenset": frozenset}
+
 
 def rebuild(tree: Any, classes: Classes, owner: object, root: str = "result") -> Any:
     """A fresh copy of a captured value. `owner` and `root` are as for `capture`."""
@@ -55,8 +57,8 @@ def _tagged(tree: dict[str, Any], classes: Classes) -> Any:
     tag, body = tree["$"], tree["v"]
     if reduction := scalars.BY_TAG.get(tag):
         return reduction.restore(_decode(body, classes))
-    if collection := {"dict": dict, "set": set, "frozenset": frozenset}.get(tag):
-        return collection(_decode(body, classes))
+    if collection := _COLLECTIONS.get(tag):
+        return collection(_decode(scalars.exactly(list, body), classes))
     cls = classes.find(tree["class"])
     if tag == "exception":
         return _exception(tree, cls, classes)

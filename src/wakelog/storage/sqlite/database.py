@@ -14,7 +14,7 @@ APPLICATION_ID = int.from_bytes(b"wklg")
 MIGRATIONS = Path(__file__).with_name("migrations")
 
 _LOCK_POLL_SECONDS = 0.001  # SQLite's own back-off would starve beside a run that commits nonstop
-_LOCK_POLLS = 30_000
+_LOCK_WAIT_SECONDS = 30
 
 
 def translate(error: apsw.Error, path: Path) -> StorageError:
@@ -36,7 +36,7 @@ def translate(error: apsw.Error, path: Path) -> StorageError:
 
 def connect(path: Path) -> apsw.Connection:
     connection = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)
-    connection.set_busy_handler(_wait_for_lock)
+    connection.set_busy_handler(_LockWait())
     # fullfsync matters on macOS, where a plain fsync stops at the drive's cache.
     connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
     # Always, since a page that is split now may hold a copy of what expires later.
@@ -46,9 +46,16 @@ def connect(path: Path) -> apsw.Connection:
     return connection
 
 
-def _wait_for_lock(polls: int) -> bool:
-    time.sleep(_LOCK_POLL_SECONDS)
-    return polls < _LOCK_POLLS
+class _LockWait:
+    """By the clock and not by count, since each sleep overruns."""
+
+    _until = 0.0
+
+    def __call__(self, polls: int) -> bool:
+        if not polls:
+            self._until = time.monotonic() + _LOCK_WAIT_SECONDS
+        time.sleep(_LOCK_POLL_SECONDS)
+        return time.monotonic() < self._until
 
 
 def create(path: Path) -> None:
