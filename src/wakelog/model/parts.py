@@ -49,7 +49,12 @@ class Splitter:
     def split(self, value: Captured) -> tuple[bytes, dict[bytes, bytes]]:
         """The value's text with references, and the new parts that it needs."""
         parts: dict[bytes, bytes] = {}
-        if SPLIT_BYTES <= len(value.json) < LARGE_BYTES and not isinstance(value.tree, str):
+        size = len(value.json)
+        has_little_news = size < LARGE_BYTES or any(
+            size - len(start) < LARGE_BYTES and key in value.json[:_SAMPLE_BYTES]
+            for key, (start, _) in self._lists.items()
+        )
+        if size >= SPLIT_BYTES and has_little_news and not isinstance(value.tree, str):
             short = self._group(
                 list(self._pieces(value.tree, value.json, parts, is_top=True)), parts
             )
