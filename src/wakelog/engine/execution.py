@@ -127,11 +127,26 @@ class Execution:
         work: Callable[["Execution"], Coroutine[Any, Any, None]],
         context: contextvars.Context,
     ) -> None:
-        """Run a request's I/O on the host loop once it has its slots. It must call `finished`."""
+        """Run a request's I/O on the host loop once it has its slots."""
         if limits:
             self.slots.acquire(request, limits, lambda: self.spawn(request, (), work, context))
         else:
-            self._tasks[request] = self.host.create_task(work(self), context=context)
+            self._tasks[request] = self.host.create_task(
+                self._attend(request, work), context=context
+            )
+
+    async def _attend(
+        self, request: Request, work: Callable[["Execution"], Coroutine[Any, Any, None]]
+    ) -> None:
+        try:
+            await work(self)
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:  # Ctrl-C, a lost lease or a full disk: not the call's fault
+            self.abort(error)
+        finally:
+            self.tally.activity.running.pop(request, None)
+            self.finished(request)
 
     def finished(self, request: Request) -> None:
         self._tasks.pop(request, None)
@@ -195,6 +210,8 @@ class Execution:
 
     async def _stop(self, end: Ending) -> None:
         try:
+            if end.event.unused:
+                operations.recall_children(self.log, set(end.event.unused))
             for request in list(self._live):
                 if end.event.status in ("succeeded", "cancelled"):
                     self._abandon(request)
@@ -362,7 +379,8 @@ class Execution:
             return
         if self._waits:
             self._set_timer()
-        if not (self.ledger.urgent or self._tasks or self.replay.outside):
+        # Once its parent is over, attempts are dropped unanswered and the parent will stop it.
+        if not (self.ledger.urgent or self._tasks or self.replay.outside or self.over):
             self._stand_still()
 
     def _succeed_unless_in_doubt(self, end: Ending) -> None:

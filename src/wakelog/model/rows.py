@@ -66,8 +66,7 @@ BLANK_ROW: dict[str, Any] = dict.fromkeys((*_TOTALS, "priority"), 0) | dict.from
 
 
 def row_from(run_id: str, events: Iterable[ev.Event]) -> RunRow:
-    unset: dict[str, Any] = dict.fromkeys(RunRow._fields)
-    return RunRow(**unset | BLANK_ROW | row_changes(events))._replace(id=run_id)
+    return RunRow._make(map((BLANK_ROW | row_changes(events) | {"id": run_id}).get, RunRow._fields))
 
 
 def _columns_set_by(event: ev.Event) -> dict[str, Any]:
@@ -111,6 +110,13 @@ def _progress_made_by(event: ev.Event) -> dict[str, Any]:
             claimed |= {"queue": None} if event.unqueued else {}
             times = dict.fromkeys(["started_at", *["dequeued_at"] * event.dequeued], event.time)
             return _RUNNING | _described(event.workflow) | claimed | times
+        case ev.RunQueued():
+            place = {
+                "status": "queued",
+                "reason": f'in queue "{event.queue}"',
+                "queue": event.queue,
+            }
+            return place | dict.fromkeys(("owner", "stop_seq", "wake_at"))
         case ev.RunContinued():
             return _RUNNING
         case ev.RunInterrupted():
@@ -143,6 +149,7 @@ _CHANGES_ROW = frozenset(
         ev.RunWaiting,
         ev.RunStopped,
         ev.RunWoken,
+        ev.RunQueued,
         ev.ParentWoken,
         ev.SignalSent,
         ev.CallResolved,
@@ -217,6 +224,8 @@ _SETTINGS = frozenset(
 )
 _UPKEEP = frozenset({ev.StoreVerified, ev.BackupMade, ev.BackupDrilled, ev.SealMade})
 _MENTIONED = _SETTINGS | _UPKEEP | {ev.CommitMade, ev.ValuePublished, ev.EvidenceAttached}
+
+INDEXED = _CHANGES_ROW | _CHANGES_APPROVALS | _MENTIONED
 
 
 def mentions(run_id: str, events: Iterable[ev.Event]) -> list[Mention]:

@@ -15,10 +15,10 @@ from wakelog.model.errors import (
     UsageError,
     did_you_mean,
 )
-from wakelog.model.events import Event
+from wakelog.model.events import ApprovalAnswered, CallResolved, Event, RunWoken, SignalSent
 from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.retention import payloads_expired
-from wakelog.model.rows import RunRow, Tombstone, approval_changes, mentions, row_changes
+from wakelog.model.rows import INDEXED, RunRow, Tombstone, approval_changes, mentions, row_changes
 from wakelog.model.values import Captured
 from wakelog.storage.interfaces import Batch, Part, Storage
 from wakelog.storage.payloads import Packed, Payloads
@@ -76,15 +76,18 @@ class Appender:
 
     def batch(self, drafts: Iterable[Draft], lease_seconds: float) -> Batch:
         """Chain `drafts` to the head. The head moves only once they are committed."""
-        events, entries, last = [], [], self.head
+        events, entries, last = [], [], self.head  # `events` are those that change a row
         parts: list[Part] = []
         for draft in drafts:
             event, packed = draft.event, draft.packed
             last = chain.link(event, packed.inline if packed else None, last)
-            events.append(event)
+            if type(event) in INDEXED:
+                events.append(event)
             entries.append(last)
             if packed and packed.parts:
                 parts += self.payloads.prepare(packed)
+        if not events:
+            return Batch(self.run_id, entries, parts, {}, lease_seconds)
         return Batch(
             self.run_id,
             entries,
@@ -130,6 +133,8 @@ class Appender:
             drafts = decide(row)
             if row and row.pruned and any(draft.packed for draft in drafts):
                 raise payloads_expired(self.run_id)
+            if row and row.parent and not row.queue:
+                self._date_news(row, drafts)
             batch = self.batch(drafts, lease_seconds)
             return batch
 
@@ -138,6 +143,15 @@ class Appender:
         )
         if drafts:
             self._committed(drafts, batch)
+
+    def _date_news(self, row: RunRow, drafts: Sequence[Draft]) -> None:
+        """Workers take a child's news for seen if it is dated before its parent's last turn.
+
+        So it never is, even if the clock has been set back since.
+        """
+        for event in (draft.event for draft in drafts):
+            if isinstance(event, SignalSent | ApprovalAnswered | CallResolved | RunWoken):
+                event.time = max(event.time, self.storage.taken_with(row).started_at or event.time)
 
     def try_create(
         self, decide: Callable[[None], Sequence[Draft]], lease_seconds: float = 0
