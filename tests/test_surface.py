@@ -54,6 +54,15 @@ def classes_in(annotation):
         yield from classes_in(argument)
 
 
+def names_for_annotations(module_name):
+    """With what the module imports only for type checkers."""
+    names = dict(vars(module := sys.modules[module_name]))
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            exec(compile(ast.Module(node.body, []), module_name, "exec"), names)
+    return names
+
+
 def signature(function):
     """Names, kinds and defaults. Annotations are spelled differently by each Python."""
     parameters = [
@@ -123,7 +132,8 @@ class PythonSurface:
 
     def _function(self, function):
         returns = inspect.get_annotations(function := inspect.unwrap(function)).get("return")
-        returns = function.__globals__.get(returns) if isinstance(returns, str) else returns
+        if isinstance(returns, str):
+            returns = eval(returns, names_for_annotations(function.__module__))
         return signature(function) + self._typed(returns)
 
     def _members(self, cls):
