@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-postgres services services-stop lint bench bench-features lock
+.PHONY: demo test test-slow test-postgres faults fuzz limits
+.PHONY: services services-stop lint bench bench-features lock
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -17,6 +18,16 @@ test-slow: $(INSTALLED)
 
 test-postgres: $(INSTALLED)
 	$(BIN)/pytest -n auto --store postgres
+
+faults: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m simulation 0 10000
+	PYTHONPATH=tests $(BIN)/python -m simulation 0 700 --real
+
+fuzz: $(INSTALLED)
+	WAKELOG_TEST_FUZZ_SECONDS=120 $(BIN)/pytest -s tests/test_fuzz.py
+
+limits: $(INSTALLED)
+	$(BIN)/python bench/limits.py
 
 services: $(INSTALLED)
 	$(BIN)/python tests/services.py install start
