@@ -17,7 +17,7 @@ _CALM_ROUNDS = 40
 
 
 def simulate(seed, *, real=False, crash_at=None):
-    """With `crash_at`, the only fault is a crash at the point of that number."""
+    """With `crash_at`, a crash at the point of that number takes the storm's place."""
     temporary = tempfile.TemporaryDirectory(prefix="wakelog-simulation-", dir=_MEMORY)
     with temporary as folder, contextlib.chdir(folder):
         world = flows.world = (RealWorld if real else World)(seed, Path(folder))
@@ -33,7 +33,7 @@ def simulate(seed, *, real=False, crash_at=None):
             else:
                 world.crash_at, world.points = crash_at, 0
             _calm(world)
-            world.points = math.inf  # past `crash_at`
+            world.last_point, world.points = world.points, math.inf  # past `crash_at`
             if dice.random() < 0.1:
                 world.perform("audit")
             if dice.random() < 0.2:
@@ -56,7 +56,7 @@ def sweep(seed):
     point = 0
     while True:
         yield (world := simulate(seed, crash_at=(point := point + 1)))
-        if not any(what.startswith("crash") for what in world.oracle.counts):
+        if world.last_point < point:
             return
 
 

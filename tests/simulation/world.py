@@ -51,7 +51,7 @@ class World:
         self.is_poisoned = False  # every step kills its process
         self.crash_at = None  # the number of a point
         self.price = 0  # what `unchanged` blocks watch
-        self.points = 0
+        self.points = self.last_point = 0  # passed so far, and by the end of the run
         self.notes = []
         self.outlet = None  # in a real process, the pipe to the one that outlives it
         self._processes, self._idle, self._observer = [], [], None
