@@ -28,6 +28,10 @@ _USE_RANDOM = "await wakelog.random(), or random.Random(await wakelog.random())"
 _USE_UUID = "await wakelog.uuid()"
 _USE_TIMEOUT = "@wakelog.step(timeout=...), or wakelog.race(call, wakelog.sleep(duration))"
 
+# From Python 3.12, turning profiling on or off rewrites the bytecode of every frame in the process,
+# at the cost of a whole step. So between turns the hook gives way to a builtin that does nothing.
+PARKED: Any = slice if sys.version_info >= (3, 12) else None
+
 _STANDARD_LIBRARY = os.__file__.removesuffix("os.py")
 # Their frames stand in for the user's when a coroutine is handed straight to gather or parallel.
 _SPAWNERS = ("wakelog.engine.workflow.loop", "wakelog.engine.calls.groups")
@@ -197,7 +201,7 @@ def unguarded(function: Callable[P, T]) -> Callable[P, T]:
         hook = sys.getprofile()
         if getattr(hook, "__module__", None) != __name__:
             return function(*args, **kwargs)
-        sys.setprofile(None)
+        sys.setprofile(PARKED)
         try:
             return function(*args, **kwargs)
         finally:

@@ -139,7 +139,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         if not self._ready:
             return
         outer, outer_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
-        hook = self._hook if sys.getprofile() is None else None  # a profiler has the right of way
+        # A profiler has the right of way.
+        hook = self._hook if sys.getprofile() is guard.PARKED else None
         # From Python 3.14 a thread has one current task, whatever its loop.
         outer_task = asyncio.current_task() if outer and sys.version_info >= (3, 14) else None
         if outer and outer_task:
@@ -183,7 +184,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                 sys.setprofile(hook)
                 handle.context.run(handle.callback, *handle.args)
             finally:
-                sys.setprofile(None)
+                sys.setprofile(guard.PARKED)
         else:
             handle.context.run(handle.callback, *handle.args)
         if task.done():

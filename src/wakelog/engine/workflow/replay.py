@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import heapq
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,17 @@ class Replay(WorkflowLoop):
         heapq.heappush(self._answers, (seq, next(self._tiebreak), request))
 
     def advance(self) -> None:
+        if not (guard.PARKED and self._hook and sys.getprofile() is None):
+            return self._advance()
+        if not (self._ready or self._answers or self._asked or self._catching_up):
+            return self._advance()  # no workflow code will run
+        sys.setprofile(guard.PARKED)
+        try:
+            return self._advance()
+        finally:
+            sys.setprofile(None)
+
+    def _advance(self) -> None:
         while self.obstacle is None:
             self.drain()
             if self.main.done():
