@@ -83,7 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=int, default=1, help="times the usual size")
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     parser.add_argument("--chart", help="a PNG file to write")

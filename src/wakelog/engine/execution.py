@@ -198,11 +198,19 @@ class Execution:
             if self._timer:
                 self._timer.cancel()
             self.replay.tear_down()
+            self._untie()
         if self.span:
             self.span.end(end.event, end.error)
         if end.event.status in ("interrupted", "blocked") and end.error:
             raise end.error
         return end
+
+    def _untie(self) -> None:
+        """So that the run's history is freed now, and not by a pass of the garbage collector."""
+        self._ended.cancel()  # if it is not done yet, so that nothing more is pumped
+        self.recorder.on_news = self.replay.wake = _ignore
+        self.replay.live = None
+        del self.replay.main
 
     def _end(self, end: Ending) -> None:
         if not self._ended.done():
@@ -438,6 +446,10 @@ _NEWS = frozenset(
     {ev.CancelRequested, ev.SignalSent, ev.CallResolved, ev.ApprovalAnswered}
     | {ev.CallsSuperseded, ev.CallCancelled, ev.RunWoken}
 )
+
+
+def _ignore() -> None:
+    pass
 
 
 def _within(moment: datetime | None, span: timedelta) -> bool:

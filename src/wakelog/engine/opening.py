@@ -26,6 +26,7 @@ from wakelog.model.values import Captured, Classes, capture_fields, rebuild
 from wakelog.storage.appender import Draft
 
 MAX_INTERRUPTIONS = 5
+_CHOICES = (("on_edit", get_args(ev.OnEdit)), ("until", ("idle", "done")))
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Intent:
     )
 
     def __post_init__(self) -> None:
-        for name, choices in (("on_edit", get_args(ev.OnEdit)), ("until", ("idle", "done"))):
+        for name, choices in _CHOICES:
             if getattr(self, name) not in choices:
                 raise UsageError(
                     f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}."

@@ -26,14 +26,14 @@ class Tally:
         self.activity: Activity = parent.activity if parent else Activity()
         self._run_id = run_id
         self._budget = budget
-        self._line: tuple[Tally, ...] = (self, *(parent._line if parent else ()))
+        self._ancestors: tuple[Tally, ...] = (parent, *parent._ancestors) if parent else ()
         self._lock: threading.Lock = parent._lock if parent else threading.Lock()
 
     def add(
         self, usd: float = 0, tokens: int = 0, calls: int = 0, executed: int = 0, reused: int = 0
     ) -> None:
         with self._lock:  # `def` steps spend from their own threads
-            for tally in self._line:
+            for tally in (self, *self._ancestors):
                 if usd or tokens or calls:
                     tally.spent = tally.spent.plus(usd, tokens, calls)
                 tally.executed += executed
@@ -42,7 +42,7 @@ class Tally:
     def left(self, plus: Spent) -> Budget | None:
         """For a child that has spent `plus`, and runs where this tally cannot see it."""
         limits: dict[str, Any] = {}
-        for tally in self._line:
+        for tally in (self, *self._ancestors):
             for name, limit in vars(tally._budget).items() if tally._budget else ():
                 if limit is not None:
                     left = max(0, limit - getattr(tally.spent, name)) + getattr(plus, name)
@@ -50,7 +50,7 @@ class Tally:
         return Budget(**limits) if limits else None
 
     def over_budget(self, *, new_call: bool) -> str | None:
-        for tally in self._line:
+        for tally in (self, *self._ancestors):
             if tally._budget and (
                 limit := tally._budget.reached_by(tally.spent, new_call=new_call)
             ):

@@ -70,6 +70,8 @@ def row_from(run_id: str, events: Iterable[ev.Event]) -> RunRow:
 
 
 def _columns_set_by(event: ev.Event) -> dict[str, Any]:
+    if type(event) in (ev.RunCreated, ev.RunStarted, ev.RunStopped):  # every run has these
+        return _progress_made_by(event) | {"updated_at": event.time}
     match event:
         case ev.HoldPlaced() | ev.HoldReleased():
             return {"held": isinstance(event, ev.HoldPlaced)}

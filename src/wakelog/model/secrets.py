@@ -20,6 +20,8 @@ MIN_AMBIENT_LENGTH = 12
 _CREDENTIAL = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)S?(_|$)", re.I)
 _LOCATION = re.compile(r"_(FILE|PATH|DIR|SOCK)$|^GOOGLE_APPLICATION_CREDENTIALS$", re.I)
 
+_ENVIRONMENT = getattr(os, "environb", os.environ)  # every run looks, and this decodes nothing
+
 # The attempt that is running, if any. The engine sets it.
 running_attempt: contextvars.ContextVar[Any] = contextvars.ContextVar("attempt", default=None)
 
@@ -86,12 +88,13 @@ def _forms(value: str) -> set[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _credential_names(names: tuple[str, ...]) -> list[str]:
+def _credential_names(raw: tuple[str | bytes, ...]) -> list[str]:
+    names = map(os.fsdecode, raw)
     return [name for name in names if _CREDENTIAL.search(name) and not _LOCATION.search(name)]
 
 
 def learn_from_environment() -> None:
-    values = (os.environ.get(name, "") for name in _credential_names(tuple(os.environ)))
+    values = (os.environ.get(name, "") for name in _credential_names(tuple(_ENVIRONMENT)))
     learn(value for value in values if len(value) >= MIN_AMBIENT_LENGTH)
 
 

@@ -57,6 +57,7 @@ class Appender:
         self.run_id = run_id
         self.payloads = Payloads(storage, run_id)
         self.head: Head | Entry = Head()
+        self._may_have_asked = True  # for an approval. If not, its end has none to close
 
     @staticmethod
     def at_end(storage: Storage, run_id: str) -> "Appender":
@@ -88,13 +89,15 @@ class Appender:
                 parts += self.payloads.prepare(packed)
         if not events:
             return Batch(self.run_id, entries, parts, {}, lease_seconds)
+        approvals = approval_changes(events)
+        self._may_have_asked = self._may_have_asked or any(it.id for it in approvals)
         return Batch(
             self.run_id,
             entries,
             parts,
             row_changes(events),
             lease_seconds,
-            approval_changes(events),
+            approvals if self._may_have_asked else (),
             mentions(self.run_id, events),
         )
 
@@ -167,6 +170,7 @@ class Appender:
             if sum(map(len, parts)) < LARGE_BYTES:  # so that no blob is written in vain
                 batch = self.batch(drafts, lease_seconds)
                 if self.storage.journal.create_if_new(batch, settings_seq):
+                    self._may_have_asked = False  # and only its owner can ask
                     self._committed(drafts, batch)
                     return True
         self.payloads = Payloads(self.storage, self.run_id)

@@ -46,6 +46,9 @@ class Workflow(Generic[P, T]):
         self.guard = guard
         self.evidence = read_sources(evidence, "A workflow's evidence=")
         self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
+        is_plain = all(it.kind is it.POSITIONAL_OR_KEYWORD for it in parameters)
+        self._plain_names = {it.name for it in parameters} if is_plain else None
         self.namespace: dict[str, Any] = getattr(inner, "__globals__", {})
         self.module: str = function.__module__ or ""
         file = self.namespace.get("__file__")
@@ -73,6 +76,8 @@ class Workflow(Generic[P, T]):
     def capture_arguments(self, arguments: Mapping[str, Any], classes: Classes) -> Captured:
         if not isinstance(arguments, Mapping):
             raise UsageError(f"The arguments of workflow {self.name} are given as a dict, by name.")
+        if self._plain_names == set(arguments):
+            return capture_fields(arguments, classes, f"Workflow {self.name}")
         for name in arguments:
             if not (isinstance(name, str) and name.isidentifier() and self.accepts(name)):
                 hint = did_you_mean(str(name), self.signature.parameters)

@@ -51,6 +51,8 @@ class Server:
         self.failed_at = -math.inf  # the latest sign of an outage, by the monotonic clock
         self._why_not = "no connection is free"
         self._inside = threading.local()
+        # The pool takes its connections in turn. One that is used again at once answers sooner.
+        self._at_hand: list[Connection] = []
         # Some are left for readers, on whom a transaction that holds a lock may be waiting.
         self._transactions = threading.Semaphore(_CONNECTIONS - 2)
         server = self
@@ -93,6 +95,8 @@ class Server:
 
     def close(self) -> None:
         self._pool.close()
+        while self._at_hand:
+            self._at_hand.pop().close()
 
     def _unreachable(self, cause: str) -> Unreachable:
         return Unreachable(f"The store {self.address.shown} cannot be reached: {cause}.")
@@ -114,7 +118,7 @@ class Server:
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
         try:
-            connection = self._pool.getconn(_POOL_SECONDS)
+            connection = self._take()
             try:
                 yield connection
             finally:
@@ -122,14 +126,23 @@ class Server:
         except psycopg.Error as error:
             raise self.translate(error) from None
 
+    def _take(self) -> Connection:
+        try:
+            return self._at_hand.pop()
+        except IndexError:
+            return self._pool.getconn(_POOL_SECONDS)
+
     def _give_back(self, connection: Connection) -> None:
         status = connection.pgconn.transaction_status
+        is_ready = status == TransactionStatus.IDLE and not connection.is_on_standby
+        if is_ready and not (self._at_hand or self._pool.closed):
+            return self._at_hand.append(connection)
         if status == TransactionStatus.ACTIVE or connection.is_on_standby:
             connection.close()  # after a failover, a new one may find the primary
         elif status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
             with contextlib.suppress(psycopg.Error):
                 connection.execute("ROLLBACK")
-        self._pool.putconn(connection)
+        return self._pool.putconn(connection)
 
     @property
     def in_transaction(self) -> bool:
@@ -156,7 +169,7 @@ class Server:
         try:
             if inside:
                 return inside.ask(text, values)
-            connection = self._pool.getconn(_POOL_SECONDS)
+            connection = self._take()
             try:
                 return connection.ask(text, values)
             finally:

@@ -59,4 +59,4 @@ def _statement(is_new: bool, entries: int, changed: tuple[str, ...], closes: boo
     close = """, closed AS (
         UPDATE approvals SET is_open = false WHERE is_open AND run = (SELECT key FROM run)
     )"""
-    return f"WITH run AS ({run}){close * closes} {insert} RETURNING 1"
+    return f"WITH run AS ({run}){close * closes} {insert}"

@@ -38,6 +38,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         else:
             link.send_query_params(text, sent, types, formats, 1)
         result = self._result()
+        if not result.nfields:  # an empty row for each that it changed
+            return [()] * (result.command_tuples or 0)
         if not result.ntuples:
             return []
         converter.set_pgresult(result)
