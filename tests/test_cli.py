@@ -230,6 +230,7 @@ def test_budgets_are_read_as_typed():
     assert vars(read_budget(["usd=1, tokens=5", "calls=2"])) == {"usd": 1, "tokens": 5, "calls": 2}
 
 
+@pytest.mark.slow
 def test_every_command_has_an_example_and_is_in_the_manual(project):
     manual = (Path(__file__).parents[1] / "docs/command-line.md").read_text("utf-8")
     commands = re.findall(r"^│ ([a-z]+) ", project.cli("--help").out, re.MULTILINE)

@@ -149,6 +149,7 @@ def test_sign_in_watch_approve_resolve_and_follow_a_finding(project, store, page
     expect(page.get_by_role("heading")).to_have_text("Sign in")
 
 
+@pytest.mark.slow
 def test_markup_in_every_field_stays_text(project, store, page):
     served, run = signed_in(project, page, MARKUP), "/runs/" + quote(MARKUP, safe="")
     token = store.tokens.issue(MARKUP, "all")

@@ -89,6 +89,7 @@ def all_differ(requests):
 
 
 @each_framework
+@pytest.mark.slow
 def test_a_killed_tool_loop_resumes_at_its_next_call(project, store, server, framework):
     both = {"tool_calls": [("look", {"page": 0}), ("look", {"page": 1})]}
     server.script = [both, "first", call("look", page=2), call("look", page=-1), "second"]
@@ -105,6 +106,7 @@ def test_a_killed_tool_loop_resumes_at_its_next_call(project, store, server, fra
     assert project.edit("Be brief", "Be long").resume().result == "fourth"
 
 
+@pytest.mark.slow
 def test_a_killed_graph_resumes_at_its_next_node(project, store, server):
     server.script = list("abcde")
     project.write(GRAPH).set("die")
@@ -151,6 +153,7 @@ def test_the_examples_refund_only_what_is_approved(project, store, server, file,
     assert covered == [(True, [first.id])] and len(server.requests) == 3
 
 
+@pytest.mark.slow
 def test_the_langgraph_example_remembers_its_thread(project, server):
     server.script = ["one", "two"]
     for text in ("Hello", "Again"):
@@ -235,6 +238,7 @@ def nested(project, framework, *, inline, asks):
 
 
 @each_framework
+@pytest.mark.slow
 def test_an_inner_agents_once_tool_is_settled_by_hand(project, store, server, framework):
     server.script = [call("sub", input="Pay"), call("pay"), "inner done", "done"]
     nested(project, framework, inline=True, asks=False).set("die")
@@ -296,6 +300,7 @@ def test_two_hundred_turns_store_at_most_three_times_their_text(project, store, 
     assert ratio <= 3
 
 
+@pytest.mark.slow
 def test_spans_are_sent_for_runs_and_attempts_and_not_again_on_replay(project, server):
     server.script = [call("look", page=1), "done", "again"]
     project.write(

@@ -177,6 +177,7 @@ def test_a_prune_killed_in_a_deletion_is_finished_by_the_next(project, store, bu
     assert objects(bucket) == [] and store.verify().ok
 
 
+@pytest.mark.slow
 def test_backups_in_a_bucket_rotate_drill_and_restore(store, project, bucket, new_postgres, later):
     dest = f"{bucket}/backups"
     store.run(main, {"word": "old"}, run_id="old")

@@ -51,6 +51,7 @@ def everything_readable(project):
 
 
 @pytest.mark.parametrize("name", ["SERVICE_API_KEY", "HARMLESS_NAME"])
+@pytest.mark.slow
 def test_a_secret_is_nowhere_to_be_read_and_the_run_resumes(project, store, name):
     value = f"{MARKED}-{name}"
     given = [f"given={value}"] if "KEY" in name else []
