@@ -69,6 +69,7 @@ def test_two_hundred_turns_store_at_most_three_times_their_text(store):
         st.tuples(st.integers(0, 9), st.integers(0, 300), st.binary(max_size=200)), max_size=9
     ),
 )
+@pytest.mark.own_store  # a pool's threads draw from `random`, which Hypothesis forbids
 def test_any_edit_of_any_earlier_value_reads_back(store, name, edits):
     saver, saved = WakelogSaver(store), [(thread(name), b"." * 100)]
     for version, (parent, keep, tail) in enumerate(edits):

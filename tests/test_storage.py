@@ -153,7 +153,8 @@ def test_a_growing_transcript_is_stored_about_once(store, form, turns, size):
     half = stored_bytes(store) - empty
     run = store.resume("r", args={"turns": turns})
     assert (run.status, run.reused) == ("waiting", turns // 2)
-    assert stored_bytes(store) - empty < min(2.3 * half, turns * (4 * size + 1500))
+    overhead = 1500 if is_embedded(store) else 3000  # PostgreSQL's rows and indexes are larger
+    assert stored_bytes(store) - empty < min(2.3 * half, turns * (4 * size + overhead))
 
 
 def test_a_transcript_that_outgrows_the_blob_size_stays_linear(store):

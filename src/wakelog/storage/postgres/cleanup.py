@@ -48,6 +48,9 @@ class PostgresCleanup(SqlCleanup):
         self._idle_at = None if has_work else now
         return has_work
 
+    def look_afresh(self) -> None:
+        self._idle_at = None
+
     def _erase_events(self, run: int, after: int, end: int, whole: bool, kept: set[int]) -> None:
         span, these = ((run << 32) + after, (run << 32) + end), "position > ? AND position <= ?"
         if whole:

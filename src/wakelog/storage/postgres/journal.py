@@ -147,6 +147,8 @@ class PostgresJournal(SqlJournal):
             batch = decide(row, later)
             if batch.entries:
                 sent.add(batch.entries[-1].hash)
+                if batch.changes.get("expires_at"):  # such as a thread that is to go at once
+                    self.cleanup.look_afresh()
                 self._append(batch if row else _as_first(batch), None)
 
         try:
