@@ -328,7 +328,7 @@ class Execution:
         known_difference = replay.difference
         replay.advance()
         if len(replay.reused) > self._reused_counted:
-            self.tally.add(reused=len(replay.reused) - self._reused_counted)
+            self.tally.count(reused=len(replay.reused) - self._reused_counted)
             self._reused_counted = len(replay.reused)
         if replay.obstacle is None:
             while replay.drawn:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,28 +22,38 @@ class Tally:
     def __init__(
         self, run_id: str, budget: Budget | None, spent: Spent, parent: "Tally | None"
     ) -> None:
-        self.spent = spent
+        self._usd, self._tokens, self._calls = spent
         self.executed = self.reused = 0
         self.activity: Activity = parent.activity if parent else Activity()
-        self._run_id = run_id
-        self._budget = budget
-        self._ancestors: tuple[Tally, ...] = (parent, *parent._ancestors) if parent else ()
+        self._run_id, self._budget, self._parent = run_id, budget, parent
         self._lock: threading.Lock = parent._lock if parent else threading.Lock()
+        self._budgeted: bool = bool(budget or (parent and parent._budgeted))
 
-    def add(
-        self, usd: float = 0, tokens: int = 0, calls: int = 0, executed: int = 0, reused: int = 0
-    ) -> None:
+    @property
+    def spent(self) -> Spent:
+        return Spent(self._usd, self._tokens, self._calls)
+
+    def _lineage(self) -> Iterator["Tally"]:
+        yield self
+        yield from self._parent._lineage() if self._parent else ()
+
+    def count(self, calls: int = 0, executed: int = 0, reused: int = 0) -> None:
+        """From the run's event loop only."""
+        self._calls += calls
+        self.executed += executed
+        self.reused += reused
+        if self._parent:
+            self._parent.count(calls, executed, reused)
+
+    def spend(self, usd: float, tokens: int) -> None:
         with self._lock:  # `def` steps spend from their own threads
-            for tally in (self, *self._ancestors):
-                if usd or tokens or calls:
-                    tally.spent = tally.spent.plus(usd, tokens, calls)
-                tally.executed += executed
-                tally.reused += reused
+            for tally in self._lineage():
+                tally._usd, tally._tokens, _ = tally.spent.plus(usd, tokens, 0)
 
     def left(self, plus: Spent) -> Budget | None:
         """For a child that has spent `plus`, and runs where this tally cannot see it."""
         limits: dict[str, Any] = {}
-        for tally in (self, *self._ancestors):
+        for tally in self._lineage():
             for name, limit in vars(tally._budget).items() if tally._budget else ():
                 if limit is not None:
                     left = max(0, limit - getattr(tally.spent, name)) + getattr(plus, name)
@@ -50,7 +61,7 @@ class Tally:
         return Budget(**limits) if limits else None
 
     def over_budget(self, *, new_call: bool) -> str | None:
-        for tally in (self, *self._ancestors):
+        for tally in self._lineage() if self._budgeted else ():
             if tally._budget and (
                 limit := tally._budget.reached_by(tally.spent, new_call=new_call)
             ):

@@ -17,7 +17,7 @@ class Spent(NamedTuple):
     def plus(self, usd: float, tokens: int, calls: int) -> "Spent":
         # Rounded, so that ten times 0.1 reaches a budget of 1.
         total_usd = round(self.usd + usd, 10) if usd else self.usd
-        return tuple.__new__(Spent, (total_usd, self.tokens + tokens, self.calls + calls))
+        return Spent(total_usd, self.tokens + tokens, self.calls + calls)
 
 
 @dataclass(frozen=True, kw_only=True)

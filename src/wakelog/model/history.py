@@ -115,7 +115,6 @@ class History:
         self.raised_joins: dict[str, int] = {}  # address of a `parallel` -> seq
         self.modules: set[str] = set()  # every name the workflow's module has had
         self.budget: Budget | None = None
-        self.spent = Spent()
         self.child_calls: dict[str, CallRecord] = {}  # the latest for each child run
         self.child_spent: dict[str, Spent] = {}
         self.last_stop: ev.RunStopped | None = None
@@ -132,8 +131,8 @@ class History:
         self.lifespan = Lifespan()
         self.reads: dict[str, list[CallRecord]] = defaultdict(list)  # `latest` calls, by key
         self.published: dict[int, ev.ValuePublished] = {}  # by call
-        self._spent_seqs = [0]
-        self._spent_totals = [self.spent]
+        self._step_seqs: list[int] = []
+        self._report_seqs, self._reported_totals = [0], [Spent()]
 
     @property
     def is_thread(self) -> bool:
@@ -141,8 +140,7 @@ class History:
         return self.created.workflow.name == self.created.workflow.module == "langgraph"
 
     def apply(self, event: ev.Event) -> None:
-        handler = _HANDLERS.get(type(event))
-        if handler:
+        if handler := _HANDLERS.get(type(event)):
             handler(self, event)
 
     def current(self) -> Iterator[CallRecord]:
@@ -151,13 +149,13 @@ class History:
     def current_reads(self, key: str) -> list[CallRecord]:
         return [record for record in self.reads[key] if record.superseded is None]
 
-    def spent_at(self, seq: int) -> Spent:
-        return self._spent_totals[bisect.bisect_right(self._spent_seqs, seq) - 1]
+    @property
+    def spent(self) -> Spent:
+        return self._reported_totals[-1].plus(0, 0, len(self._step_seqs))
 
-    def _spend(self, seq: int, usd: float, tokens: int, calls: int) -> None:
-        self.spent = self.spent.plus(usd, tokens, calls)
-        self._spent_seqs.append(seq)
-        self._spent_totals.append(self.spent)
+    def spent_at(self, seq: int) -> Spent:
+        reported = self._reported_totals[bisect.bisect_right(self._report_seqs, seq) - 1]
+        return reported.plus(0, 0, bisect.bisect_right(self._step_seqs, seq))
 
     def _return_signal(self, record: CallRecord) -> None:
         if isinstance(record.outcome, ev.CallSucceeded) and record.outcome.signal is not None:
@@ -251,7 +249,7 @@ class History:
     def _call_started(self, event: ev.CallStarted) -> None:
         self.calls[event.call] = CallRecord(event)
         if event.kind == "step":
-            self._spend(event.seq, 0, 0, 1)
+            self._step_seqs.append(event.seq)
         elif event.child:
             self.child_calls[event.child] = self.calls[event.call]
         elif event.kind == "latest":
@@ -360,7 +358,8 @@ class History:
 
     def _usage_reported(self, event: ev.UsageReported) -> None:
         amounts = event.usd, event.tokens, event.calls
-        self._spend(event.seq, *amounts)
+        self._report_seqs.append(event.seq)
+        self._reported_totals.append(self._reported_totals[-1].plus(*amounts))
         if child := self.calls[event.call].start.child:
             self.child_spent[child] = self.child_spent.get(child, Spent()).plus(*amounts)
 

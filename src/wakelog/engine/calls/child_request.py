@@ -143,7 +143,9 @@ class ChildRequest(Request):
 
     def _count(self, live: Execution, spent: Spent) -> None:
         """What the child spent before a crash, or on its own, counts against the budget too."""
-        live.tally.add(*_minus(spent, self._counted))
+        usd, tokens, calls = _minus(spent, self._counted)
+        live.tally.spend(usd, tokens)
+        live.tally.count(calls)
         self._counted = spent
 
     def _open(self, live: Execution, log: RunLog) -> Execution | None:

@@ -145,7 +145,8 @@ async def race(*calls: Awaitable[T]) -> tuple[int, T]:
         await group.cancel_the_rest()
     index, winner = next(item for item in group.tasks.items() if item[1] is group.first_done)
     for branch in group.branches:
-        replay.visit(branch.recorded.since() if branch.recorded else ())
+        for record in branch.recorded.since() if branch.recorded else ():
+            replay.visit(record)
     for task in group.tasks.values():
         if isinstance(task, asyncio.Task) and task is not winner and not task.cancelled():
             asyncio.Task.exception(task)  # a loser's failure is nobody's to handle

@@ -121,7 +121,7 @@ def spend(usd: float = 0, tokens: int = 0) -> None:
     attempt = _attempt("wakelog.spend()")
     if attempt and (live := attempt._live):
         usd, tokens = float(usd), int(tokens)
-        live.tally.add(usd, tokens)
+        live.tally.spend(usd, tokens)
         live.recorder.add(
             ev.UsageReported(call=attempt._call, attempt=attempt.attempt, usd=usd, tokens=tokens)
         )

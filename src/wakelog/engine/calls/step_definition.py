@@ -78,7 +78,6 @@ class Step:
             return isinstance(error, self._retry_on)
         return self._retry_on is None or bool(self._retry_on(error))
 
-    @unguarded
     def request(self, replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
         if self._is_simple and not kwargs and len(args) == len(self._names):
             arguments = dict(zip(self._names, args, strict=True))
@@ -119,7 +118,7 @@ class Step:
     async def call_made_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         loop = asyncio._get_running_loop()
         if type(loop) is Replay:
-            return await ask(self.request(loop, args, kwargs))
+            return await ask(unguarded(self.request)(loop, args, kwargs))
         if self.once and context.in_recorded_step():
             raise UsageError(
                 f"{self.name} is a once step, so it cannot be called inside another step, where "
@@ -144,6 +143,7 @@ def _wrap(function: Callable[..., Any], **options: Any) -> Callable[..., Corouti
     definition = Step(function, **options)
 
     @functools.wraps(function)
+    @unguarded
     def call(*args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         loop = asyncio._get_running_loop()
         if type(loop) is Replay:

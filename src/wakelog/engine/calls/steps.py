@@ -134,7 +134,7 @@ class StepRequest(Request):
         live.recorder.check_lease()
         if not self._counted:
             self._counted = True
-            live.tally.add(executed=1)
+            live.tally.count(executed=1)
         live.tally.activity.running[self] = self.name
         if live.span is None:
             error = await self._try(live, self.step.function)
@@ -175,7 +175,7 @@ class StepRequest(Request):
         self.attempt += 1
         if self.number is None:
             live.ledger.begin(self, once=self.step.once, grants=grants, traced=self.step.traced)
-            live.tally.add(calls=1)
+            live.tally.count(calls=1)
         else:
             live.ledger.rewind(self, self.ordinal + 1)
             event = ev.AttemptStarted(call=self.number, attempt=self.attempt, code=self.code)
@@ -227,7 +227,7 @@ class StepRequest(Request):
         """Record that the step was not let start."""
         if self.number is None:
             live.ledger.begin(self, once=self.step.once)
-            live.tally.add(calls=1)
+            live.tally.count(calls=1)
         event = self._failure(error, "withheld", then)
         event.not_done, event.repeats = True, repeats
         payload = Captured(capture_failure(error, live.replay.classes).tree | trees)

@@ -13,7 +13,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from wakelog.model.errors import NondeterminismError
@@ -31,6 +31,11 @@ _USE_TIMEOUT = "@wakelog.step(timeout=...), or wakelog.race(call, wakelog.sleep(
 # From Python 3.12, turning profiling on or off rewrites the bytecode of every frame in the process,
 # at the cost of a whole step. So between turns the hook gives way to a builtin that does nothing.
 PARKED: Any = slice if sys.version_info >= (3, 12) else None
+
+# For the engine's code under a workflow's call. The hook is called twice for a builtin, at the cost
+# of ten such calls, and not at all for a partial.
+running_loop = functools.partial(asyncio._get_running_loop)
+_get_hook, _set_hook = functools.partial(sys.getprofile), functools.partial(sys.setprofile)
 
 _STANDARD_LIBRARY = os.__file__.removesuffix("os.py")
 # Their frames stand in for the user's when a coroutine is handed straight to gather or parallel.
@@ -198,13 +203,13 @@ def unguarded(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        hook = sys.getprofile()
-        if getattr(hook, "__module__", None) != __name__:
+        hook = _get_hook()
+        if type(hook) is not FunctionType or hook.__module__ != __name__:
             return function(*args, **kwargs)
-        sys.setprofile(PARKED)
+        _set_hook(PARKED)
         try:
             return function(*args, **kwargs)
         finally:
-            sys.setprofile(hook)
+            _set_hook(hook)
 
     return call

@@ -134,13 +134,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._tasks[task] = None
         return task
 
-    def drain(self) -> None:
-        """Run until no task can move."""
-        if not self._ready:
-            return
+    def as_running(self, work: Callable[[], None]) -> None:
+        """Do `work`, which may drain, with this as the thread's running loop."""
         outer, outer_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
-        # A profiler has the right of way.
-        hook = self._hook if sys.getprofile() is guard.PARKED else None
+        parks = guard.PARKED and self._hook and sys.getprofile() is None
         # From Python 3.14 a thread has one current task, whatever its loop.
         outer_task = asyncio.current_task() if outer and sys.version_info >= (3, 14) else None
         if outer and outer_task:
@@ -148,23 +145,34 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         asyncio._set_running_loop(self)
         sys.set_asyncgen_hooks(*self._generator_hooks)
         try:
-            for _ in range(_MAX_ROUNDS_PER_DRAIN):
-                ready, self._ready = self._ready, []
-                for handle in ready:
-                    if handle.callback is not None:
-                        self._run(handle, hook)
-                if not self._ready:
-                    return
-            raise NondeterminismError(
-                "The workflow spins on asyncio.sleep(0), so no step can finish. "
-                "Await the task or event that it is polling."
-            )
+            if parks:
+                sys.setprofile(guard.PARKED)
+            work()
         finally:
+            if parks:
+                sys.setprofile(None)
             self.branch = self.ended = None
             sys.set_asyncgen_hooks(*outer_hooks)
             asyncio._set_running_loop(outer)
             if outer and outer_task:
                 asyncio._enter_task(outer, outer_task)
+
+    def drain(self) -> None:
+        """Run until no task can move."""
+        # A profiler has the right of way.
+        hook = self._hook if sys.getprofile() is guard.PARKED else None
+        for _ in range(_MAX_ROUNDS_PER_DRAIN):
+            ready, self._ready = self._ready, []
+            for handle in ready:
+                if handle.callback is not None:
+                    self._run(handle, hook)
+            if not self._ready:
+                self.branch = self.ended = None
+                return
+        raise NondeterminismError(
+            "The workflow spins on asyncio.sleep(0), so no step can finish. "
+            "Await the task or event that it is polling."
+        )
 
     def _run(self, handle: _Handle, hook: guard.Hook | None) -> None:
         task = getattr(handle.callback, "__self__", None)
@@ -200,12 +208,12 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                 self._dropped_generators.clear()
                 for generator in generators:
                     self.spawn(_close(generator), Branch(None))
-                self.drain()
-                if not self._tasks:
+                if not generators:
                     return
+                self.as_running(self.drain)
             for task in list(self._tasks):
                 task.cancel()
-            self.drain()
+            self.as_running(self.drain)
         for task in self._tasks:
             _never_collect(task)
 

@@ -10,8 +10,6 @@ import asyncio
 import contextlib
 import heapq
 import itertools
-import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from wakelog.engine.record.log import RunLog
@@ -37,7 +35,6 @@ class Replay(WorkflowLoop):
         self.classes = Classes(workflow.namespace, self.history.modules)
         self.live: Any = None  # the execution that drives it; a plan has none
         self.fingerprints: dict[object, Any] = {}  # of the steps called so far
-        self.occurrences = reuse.Occurrences(self.history)
 
         # For whoever drives the replay to take away.
         self.unanswered: list[Request] = []
@@ -48,6 +45,7 @@ class Replay(WorkflowLoop):
         self.reused: list[tuple[str, CallRecord]] = []  # steps, with their run's id
         self.finished = False  # the workflow returned or raised, before any teardown
         self.visited: set[int] = set()
+        self._occurrences = reuse.Occurrences(self.history, self.visited)
         self.difference: ev.Difference | None = None  # the first
         self.obstacle: str | None = None  # why the run must block before anything more runs
         self.failure_calls: dict[int, tuple[BaseException, int]] = {}  # by id of the exception
@@ -80,7 +78,7 @@ class Replay(WorkflowLoop):
         request.ordinal = ordinal
         request.future = future or asyncio.Future(loop=self)
         if not self.closing:
-            self._asked.append(request)
+            self._asked += (request,)
         return request.future
 
     def withdraw(self, request: Request) -> None:
@@ -98,19 +96,15 @@ class Replay(WorkflowLoop):
         heapq.heappush(self._answers, (seq, next(self._tiebreak), request))
 
     def advance(self) -> None:
-        if not (guard.PARKED and self._hook and sys.getprofile() is None):
-            return self._advance()
-        if not (self._ready or self._answers or self._asked or self._catching_up):
-            return self._advance()  # no workflow code will run
-        sys.setprofile(guard.PARKED)
-        try:
-            return self._advance()
-        finally:
-            sys.setprofile(None)
+        if self._ready or self._answers or self._asked or self._catching_up:
+            self.as_running(self._advance)
+        else:
+            self._advance()  # no workflow code will run
 
     def _advance(self) -> None:
         while self.obstacle is None:
-            self.drain()
+            if self._ready:
+                self.drain()
             if self.main.done():
                 self.finished = True
                 return
@@ -137,7 +131,7 @@ class Replay(WorkflowLoop):
         if record is None:
             self.unanswered.append(request)
             return
-        self.visit([record])
+        self.visit(record)
         request.occurrence = record.start.occurrence
         if record.outcome and not request.recheck(self, record):
             self.unanswered.append(request)
@@ -150,10 +144,9 @@ class Replay(WorkflowLoop):
             request.why = "it is tried again" if record.last_failure else unfinished
             self.unanswered.append(request)
 
-    def visit(self, records: Iterable[CallRecord]) -> None:
-        for record in records:
-            self.visited.add(record.start.call)
-            self.occurrences.keep([record])
+    def visit(self, record: CallRecord) -> None:
+        self.visited.add(record.start.call)
+        self._occurrences.keep(record)
 
     def answer_from_record(self, request: Request) -> None:
         assert request.record and request.record.outcome
@@ -199,7 +192,7 @@ class Replay(WorkflowLoop):
         # Only now, because replay itself cancels calls that never got to start the first time.
         if self.withdrawn:
             self.unanswered = [request for request in self.unanswered if not request.withdrawn]
-        self.occurrences.assign(self.unanswered)
+        self._occurrences.assign(self.unanswered)
         if self.history.earlier_work and (
             differences := [r.difference for r in self.unanswered if r.difference]
         ):
@@ -240,7 +233,7 @@ def current_branch(replay: Replay) -> Branch:
 
 async def ask(request: Request, ordinal: int | None = None) -> Any:
     """The coroutine that the user gets for any call."""
-    loop = asyncio._get_running_loop()
+    loop = guard.running_loop()
     replay = loop if type(loop) is Replay else current_replay(request.name)
     try:
         await replay.submit(request, ordinal)

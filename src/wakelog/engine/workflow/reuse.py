@@ -1,6 +1,7 @@
 """The reuse rule: whether the record at a call's address may answer it."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Container
 
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.workflow.recorded import was_past
@@ -69,17 +70,23 @@ class Occurrences:
     their branch had, or else the lowest free ones.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, visited: Container[int]) -> None:
+        self._earlier, self._visited = list(history.calls.values()), visited
         self._taken: set[tuple[str, str, int]] = set()
         self._lowest: dict[tuple[str, str], int] = {}
-        self._had: dict[tuple[str, str, str], list[int]] = {}  # latest first
-        for record in reversed(history.calls.values()):
-            key = record.start.branch, record.start.name, record.arguments
-            self._had.setdefault(key, []).append(record.start.occurrence)
 
-    def keep(self, records: Iterable[CallRecord]) -> None:
-        for record in records:
-            self._taken.add((record.start.name, record.arguments, record.start.occurrence))
+    @functools.cached_property
+    def _had(self) -> dict[tuple[str, str, str], list[int]]:
+        """Latest first. A record that has been matched has no number to give."""
+        had: dict[tuple[str, str, str], list[int]] = {}
+        for record in reversed(self._earlier):
+            if (start := record.start).call not in self._visited:
+                key = start.branch, start.name, record.arguments
+                had.setdefault(key, []).append(start.occurrence)
+        return had
+
+    def keep(self, record: CallRecord) -> None:
+        self._taken.add((record.start.name, record.arguments, record.start.occurrence))
 
     def assign(self, requests: list[Request]) -> None:
         for request in requests:
@@ -96,5 +103,5 @@ class Occurrences:
                 while (*key, number) in self._taken:
                     number += 1
                 request.occurrence, self._lowest[key] = number, number + 1
-                if self._had:
+                if self._earlier:
                     self._taken.add((*key, number))

@@ -4,6 +4,7 @@ import abc
 import re
 from collections.abc import Callable, Collection
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from wakelog.model.chain import Entry, Head
@@ -96,7 +97,7 @@ class SqlJournal(abc.ABC):
             rows = self.read(SELECT_EVENTS, run_id, after_seq)
         else:
             rows = self.read(f"{SELECT_EVENTS} LIMIT ?3", run_id, after_seq, limit)
-        return list(map(Entry._make, rows))
+        return list(map(partial(tuple.__new__, Entry), rows))  # `_make`, without its Python frame
 
     def last_entry(self, run_id: str) -> Entry | None:
         rows = self.read(f"{SELECT_EVENTS} DESC LIMIT 1", run_id, 0)
