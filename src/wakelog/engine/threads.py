@@ -11,10 +11,12 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 Ended: TypeAlias = tuple[Any, BaseException | None]
-_Job: TypeAlias = Callable[[], Callable[[], None]]
+_Report: TypeAlias = Callable[[], None]
+_Job: TypeAlias = Callable[[], _Report]
 
 _IDLE_SECONDS = 30
 
@@ -23,21 +25,34 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def start(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> asyncio.Future[Ended]:
-    """Run `function` in a thread. The future gives its result and its exception as a pair."""
+def start(
+    loop: asyncio.AbstractEventLoop, function: Callable[[], Any], *, block_seconds: float = 0
+) -> asyncio.Future[Ended]:
+    """Run `function` in a thread. The future gives its result and its exception as a pair.
+
+    If it ends within `block_seconds`, the future is done already. That is several times quicker
+    than waking the loop.
+    """
     future: asyncio.Future[Ended] = loop.create_future()
+    outbox: queue.SimpleQueue[Ended] = queue.SimpleQueue()
     context = contextvars.copy_context()
+    is_blocking = block_seconds > 0
 
-    def settle(ended: Ended) -> None:
+    def settle(seconds: float = 0) -> None:
         if not future.done():
-            future.set_result(ended)
+            with contextlib.suppress(queue.Empty):
+                future.set_result(outbox.get(timeout=seconds))
 
-    def job() -> Callable[[], None]:
+    def report(ended: Ended) -> None:
+        outbox.put(ended)
+        if not is_blocking:
+            call_from_thread(loop, settle)
+
+    def job() -> _Report:
         try:
-            ended: Ended = context.run(function), None
+            return partial(report, (context.run(function), None))
         except BaseException as error:
-            ended = None, error
-        return lambda: call_from_thread(loop, settle, ended)
+            return partial(report, (None, error))
 
     try:
         inbox, _ = _idle.popitem()
@@ -45,6 +60,10 @@ def start(loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> async
         inbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=(inbox,), name="wakelog-step", daemon=True).start()
     inbox.put(job)
+    if is_blocking:
+        settle(block_seconds)
+        is_blocking = False
+        settle()  # it may have ended just before that
     return future
 
 

@@ -10,6 +10,7 @@ from wakelog.engine import threads
 from wakelog.model.errors import Refusal, StepTimeout
 
 _POLL_SECONDS = 0.01
+_QUICK_SECONDS = 0.0005  # a tenth of how long any thread may hold up the loop through the GIL
 
 _in_a_thread: set[object] = set()  # the keys of the calls whose threads are still running
 
@@ -49,7 +50,9 @@ class Invoker:
             finally:
                 _in_a_thread.discard(self._key)
 
+        # Only when no other is running, so that slow steps side by side do not each wait in vain.
+        seconds, loop = 0 if _in_a_thread else _QUICK_SECONDS, asyncio.get_running_loop()
         _in_a_thread.add(self._key)
-        result = threads.unwrap(await threads.start(asyncio.get_running_loop(), tracked))
+        result = threads.unwrap(await threads.start(loop, tracked, block_seconds=seconds))
         # A plain wrapper around an async function returns its coroutine.
         return await result if inspect.iscoroutine(result) else result
