@@ -33,8 +33,8 @@ class Served:
         with log:
             words = ("serve", "flow.py", "--port", "0", "--json", *words)
             self.process = project.start(*words, stderr=log, **options)
-        started = json.loads(self.process.stdout.readline())
-        self.url, self.link = started["url"], started["sign_in"]
+        self.started = json.loads(self.process.stdout.readline())
+        self.url, self.link = self.started["url"], self.started["sign_in"]
         self.token = project.store.tokens.issue("ann", "all")
 
     def open(self, method, path, body=None, token="", **headers):
