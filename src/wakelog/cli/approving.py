@@ -11,8 +11,7 @@ import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app, full_id, open_existing
 from wakelog.cli.deciding import confirm
-from wakelog.faces import units
-from wakelog.model import clock
+from wakelog.faces import shapes, units
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -37,38 +36,41 @@ def approvals(
     """
     try:
         with open_existing(store, run) as opened:
-            pending = opened.approvals.pending(run and full_id(opened, run))
+            pending = _pending(opened, run and full_id(opened, run))
     except wakelog.NotFound as error:
         if run:
             raise
         output.note(str(error))
         pending = []
     if json:
-        return output.print_json(list(map(_as_json, pending)))
+        return output.print_json(pending)
     for request in pending:
         output.say(*_described(request), "")
-    first = output.command(["approve", pending[0].id], store) if pending else ""
-    return output.say(f"Next: {first}" if pending else "Nothing waits for approval.")
+    if not pending:
+        return output.say("Nothing waits for approval.")
+    first = min(pending, key=lambda request: request["needs_key"])
+    return output.say(f"Next: {output.command(['approve', first['id']], store)}")
 
 
-def _as_json(request: wakelog.ApprovalRequest) -> dict[str, Any]:
-    keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
-    times = {key: clock.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
-    return {key: getattr(request, key) for key in keys} | times | {"payload": request.shown}
+def _pending(store: wakelog.Store, run_id: str | None) -> list[dict[str, Any]]:
+    return list(map(shapes.of_request, store.approvals._pending(run_id)))
 
 
-def _described(request: wakelog.ApprovalRequest) -> Iterator["Text"]:
+def _described(request: dict[str, Any]) -> Iterator["Text"]:
+    role, deadline, seconds = request["role"], request["deadline"], request["valid_for_seconds"]
     terms = [
-        f"run {request.run_id}",
-        "a renewal" * request.renewal,
-        request.role and f"needs the role {request.role}",
-        request.deadline and f"answer by {output.local_time(request.deadline)}",
-        request.valid_for_seconds and f"valid for {units.duration(request.valid_for_seconds)}",
+        f"run {request['run_id']}",
+        "a renewal" * request["renewal"],
+        role and f"needs the role {role}",
+        deadline and f"answer by {output.local_time(deadline)}",
+        seconds and f"valid for {units.duration(seconds)}",
     ]
-    details = ", ".join(str(term) for term in terms if term)
-    yield output.line((request.id, "bold"), f"  {request.name}  ", (f"({details})", "dim"))
-    if request.shown is not None:
-        yield from _payload_lines(request.shown, "  ")
+    details = ", ".join(filter(None, terms))
+    yield output.line((request["id"], "bold"), f"  {request['name']}  ", (f"({details})", "dim"))
+    if request["needs_key"]:
+        yield output.line(("  Its payload cannot be shown without the store's key.", "red"))
+    elif request["payload"] is not None:
+        yield from _payload_lines(request["payload"], "  ")
 
 
 def _payload_lines(value: Any, indent: str, label: str = "") -> Iterator["Text"]:
@@ -94,7 +96,7 @@ def ask_on_terminal(store: wakelog.Store, run_id: str) -> bool:
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return False
     console, answered = output.console(stderr=True), False
-    for request in store.approvals.pending(run_id):
+    for request in _pending(store, run_id):
         for text in _described(request):
             console.print(text, soft_wrap=True)
         console.print("Approve? yes, no, or Enter to decide later: ", end="")
@@ -102,7 +104,7 @@ def ask_on_terminal(store: wakelog.Store, run_id: str) -> bool:
         try:
             if word in ("y", "yes", "n", "no"):
                 answer = store.approvals.approve if word[0] == "y" else store.approvals.reject
-                answer(request.id)
+                answer(request["id"])
                 answered = True
         except (wakelog.NotAllowed, wakelog.Conflict) as error:
             output.complain(str(error))

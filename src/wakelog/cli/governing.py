@@ -7,7 +7,7 @@ from cyclopts import Parameter
 import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, app
-from wakelog.model import clock
+from wakelog.faces import shapes
 
 
 @app.command(sort_key=20)
@@ -73,7 +73,7 @@ def tokens(
             opened.tokens.revoke(name)
         live = opened.tokens.all()
     if json:
-        return output.print_json([vars(it) | {"until": clock.iso(it.until)} for it in live])
+        return output.print_json(list(map(shapes.of_token, live)))
     lines = [
         f"{it.id}  {it.person}: {','.join(it.rights)}, until {output.local_time(it.until)}"
         for it in live

@@ -1,6 +1,5 @@
 """The commands for what runs leave behind: `evidence` and `published`."""
 
-import dataclasses
 import json as jsonlib
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,11 +10,13 @@ import wakelog
 from wakelog.cli import output
 from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
 from wakelog.cli.output import line
-from wakelog.faces import units
+from wakelog.faces import shapes, units
 from wakelog.model import clock
 from wakelog.model.values.display import preview_plain
 
 if TYPE_CHECKING:
+    from rich.text import Text
+
     from wakelog.evidence.attachments import Attachment
     from wakelog.evidence.published import Published
 
@@ -41,8 +42,7 @@ def evidence(
         files = opened.evidence(run_id, to=to)
         urls = [{"link": file.link()} if links else {} for file in files]
     if json:
-        names = [f.name for f in dataclasses.fields(files[0]) if f.repr] if files else []
-        facts = ({name: getattr(file, name) for name in names} for file in files)
+        facts = map(shapes.of_file, files)
         return output.print_json([it | url for it, url in zip(facts, urls, strict=True)])
     if links:
         for file, url in zip(files, urls, strict=True):
@@ -69,7 +69,7 @@ def _attempt_of(file: "Attachment") -> tuple[str, int, int]:
     return file.run_id, file.call or 0, file.attempt
 
 
-def _file_line(file: "Attachment") -> Any:
+def _file_line(file: "Attachment") -> "Text":
     notes = [
         file.missing and f"missing: {file.missing}",
         "expired" * (file.state == "expired"),

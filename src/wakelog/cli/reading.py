@@ -2,15 +2,14 @@
 
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import wakelog
 from wakelog.cli import output, report
 from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
-from wakelog.faces import units
-from wakelog.model import clock
+from wakelog.faces import shapes, units
 from wakelog.model.events import Status
 from wakelog.model.values.display import preview_plain
 
@@ -39,19 +38,13 @@ def list_runs(
         output.note(str(error))
         runs = []
     if json:
-        output.print_json([_summary(run) for run in runs])
+        output.print_json(list(map(shapes.of_run, runs)))
     elif not runs:
         output.say("No runs.")
     else:
         _print_table(runs[:_DEFAULT_ROWS] if is_capped else runs)
         if is_capped and runs[_DEFAULT_ROWS:]:
             output.say("There are older runs; --limit shows more.")
-
-
-def _summary(run: wakelog.Run) -> dict[str, Any]:
-    keys = ("id", "status", "reason", "workflow", "goal", "parent", "recovered")
-    times = {key: clock.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
-    return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
 
 
 def _print_table(runs: list[wakelog.Run]) -> None:

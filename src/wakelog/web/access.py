@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 import wakelog
 from wakelog.authority.tokens import Token
+from wakelog.faces import shapes
 from wakelog.model import clock
 from wakelog.model.authority import signed_in
 from wakelog.model.events import Right
@@ -103,7 +104,7 @@ def sign_out(_: Anyone, service: Served, response: Response) -> None:
 
 @router.get("/tokens")
 def list_tokens(_: Admin, service: Served) -> list[dict[str, object]]:
-    return [vars(token) for token in service.store.tokens.all()]
+    return list(map(shapes.of_token, service.store.tokens.all()))
 
 
 @router.post("/tokens", status_code=201)

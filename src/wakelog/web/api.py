@@ -12,9 +12,9 @@ from pydantic import Field
 
 import wakelog
 from wakelog.authority.tokens import Token
+from wakelog.faces import shapes
 from wakelog.faces.arguments import json_arguments
 from wakelog.faces.story import story_of
-from wakelog.model import clock
 from wakelog.model.errors import did_you_mean
 from wakelog.model.events import FINISHED, Action, Status
 from wakelog.web.access import Approver, Body, Operator, Reader, Viewer
@@ -63,12 +63,6 @@ class Decision(Note):
     result: Any = None
 
 
-def _summary(run: wakelog.Run) -> dict[str, Any]:
-    keys = ("id", "workflow", "goal", "parent", "queue", "status", "reason", "recovered")
-    times = {key: clock.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
-    return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
-
-
 def described_for(token: Token, run: dict[str, Any]) -> dict[str, Any]:
     """Without the right "read", all that comes from a payload is left out."""
     if "read" in token.rights:
@@ -106,7 +100,7 @@ def list_runs(
     """Newest first. Pass `next` as `before` for the following page."""
     runs = service.store.runs(status, limit + 1, workflow=workflow, search=search, before=before)
     following = runs[limit - 1].id if runs[limit:] else None
-    return Json({"runs": list(map(_summary, runs[:limit])), "next": following})
+    return Json({"runs": list(map(shapes.of_run, runs[:limit])), "next": following})
 
 
 @router.post("/runs", status_code=202)
@@ -125,7 +119,7 @@ def start_run(_: Operator, given: Start, service: Served) -> Json:
         priority=given.priority,
         budget=wakelog.Budget(**given.budget.model_dump()) if given.budget else None,
     )
-    return Json(_summary(run), 202)
+    return Json(shapes.of_run(run), 202)
 
 
 @router.get("/runs/{run_id}")
@@ -187,7 +181,7 @@ def audit_run(_: Reader, run_id: RunId, service: Served) -> Response:
 
 @router.post("/runs/{run_id}/cancel")
 def cancel_run(_: Operator, run_id: RunId, service: Served) -> Json:
-    return Json(_summary(service.store.cancel(run_id)))
+    return Json(shapes.of_run(service.store.cancel(run_id)))
 
 
 @router.post("/runs/{run_id}/signal", status_code=204)
@@ -202,19 +196,9 @@ def resolve_call(_: Operator, run_id: RunId, given: Decision, service: Served) -
     service.store.resolve(run_id, given.call, action=given.action, note=given.note, **result)
 
 
-def request_summary(request: wakelog.ApprovalRequest) -> dict[str, Any]:
-    keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
-    times = {key: clock.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
-    try:
-        shown = {"payload": request.shown, "needs_key": False}
-    except wakelog.KeyUnavailable:  # which must not hide the other requests
-        shown = {"payload": None, "needs_key": True}
-    return {key: getattr(request, key) for key in keys} | times | shown
-
-
 def pending(store: wakelog.Store, skip: int, limit: int) -> tuple[list[dict[str, Any]], int | None]:
     found = list(itertools.islice(store.approvals._pending(None, skip), limit + 1))
-    return list(map(request_summary, found[:limit])), skip + limit if found[limit:] else None
+    return list(map(shapes.of_request, found[:limit])), skip + limit if found[limit:] else None
 
 
 @router.get("/approvals", tags=["Approvals"])

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from wakelog.audit.findings import Location
+from wakelog.faces import shapes
 from wakelog.faces.story import story_of
 from wakelog.model.events import Status
 from wakelog.upkeep import condition
@@ -80,7 +81,7 @@ def run(
             it for it in described["calls"] if it["call"] in set(described["unsettled"][:20])
         ],
         children=children[:20] if described["status"] == "blocked" else [],
-        asked=[api.request_summary(it) for it in itertools.islice(asked, _APPROVALS)],
+        asked=[shapes.of_request(it) for it in itertools.islice(asked, _APPROVALS)],
         skip=skip,
         size=_ROWS,
     )

@@ -10,6 +10,7 @@ from itsdangerous import BadData
 import wakelog
 from wakelog.authority.tokens import Token
 from wakelog.evidence.attachments import Attachment
+from wakelog.faces import shapes
 from wakelog.web.access import Reader
 from wakelog.web.api import Json
 from wakelog.web.service import RunId, Served, Service
@@ -42,13 +43,8 @@ def find(store: wakelog.Store, run_id: str, seq: int) -> Attachment:
 @router.get("/api/runs/{run_id}/evidence")
 def list_evidence(token: Reader, run_id: RunId, service: Served) -> Json:
     """The files of a run and its children. Each `url` is good for five minutes."""
-    return Json(
-        [
-            {key: value for key, value in vars(file).items() if not key.startswith("_")}
-            | {"url": link_to(service, token, file)}
-            for file in service.store.evidence(run_id)
-        ]
-    )
+    files = service.store.evidence(run_id)
+    return Json([shapes.of_file(it) | {"url": link_to(service, token, it)} for it in files])
 
 
 @router.get("/files/{signed}", response_class=StreamingResponse)

@@ -1,0 +1,34 @@
+"""The JSON that `--json` and the API have in common. Its keys are a contract."""
+
+from typing import TYPE_CHECKING, Any
+
+import wakelog
+from wakelog.authority.tokens import Token
+from wakelog.model import clock
+
+if TYPE_CHECKING:
+    from wakelog.evidence.attachments import Attachment
+
+
+def of_run(run: wakelog.Run) -> dict[str, Any]:
+    keys = ("id", "workflow", "goal", "parent", "queue", "status", "reason", "recovered")
+    times = {key: clock.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
+    return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
+
+
+def of_request(request: wakelog.ApprovalRequest) -> dict[str, Any]:
+    keys = ("id", "name", "run_id", "call", "role", "renewal", "valid_for_seconds")
+    times = {key: clock.iso(getattr(request, key)) for key in ("requested_at", "deadline")}
+    try:
+        shown = {"payload": request.shown, "needs_key": False}
+    except wakelog.KeyUnavailable:  # which must not hide the other requests
+        shown = {"payload": None, "needs_key": True}
+    return {key: getattr(request, key) for key in keys} | times | shown
+
+
+def of_file(file: "Attachment") -> dict[str, Any]:
+    return {key: value for key, value in vars(file).items() if not key.startswith("_")}
+
+
+def of_token(token: Token) -> dict[str, Any]:
+    return vars(token) | {"until": clock.iso(token.until)}
