@@ -1,5 +1,6 @@
 """The commands for approvals: `approvals`, `approve`, `reject` and `revoke`."""
 
+import contextlib
 import json as jsonlib
 import sys
 from collections.abc import Iterator
@@ -111,6 +112,23 @@ def ask_on_terminal(store: wakelog.Store, run_id: str) -> bool:
     return answered
 
 
+@contextlib.contextmanager
+def _open_to_answer(location: str | None, id: str) -> Iterator[wakelog.Store]:
+    """A run's id is not taken for its request, which may not be the one that the person read."""
+    with open_existing(location) as store:
+        try:
+            yield store
+        except wakelog.NotFound as error:
+            try:
+                pending = _pending(store, id)
+            except wakelog.NotFound:
+                raise error from None
+            asked = ", ".join(f'{it["id"]} ("{it["name"]}")' for it in pending[:5])
+            see = output.command(["approvals", id], location)
+            hint = f'It waits for {asked}: see "{see}".' if asked else "It has no pending request."
+            raise wakelog.NotFound(f'"{id}" is a run, not a request. {hint}') from None
+
+
 @app.command(sort_key=11)
 def approve(
     id: RequestId, /, *, note: Note = None, store: Location = None, json: Json = False
@@ -119,7 +137,7 @@ def approve(
 
     Example: wakelog approve 3f9a --note "checked the diff"
     """
-    with open_existing(store) as opened:
+    with _open_to_answer(store, id) as opened:
         confirm(opened, opened.approvals.approve(id, note=note), "Approved.", store, json)
 
 
@@ -131,7 +149,7 @@ def reject(
 
     Example: wakelog reject 3f9a --note "wrong account"
     """
-    with open_existing(store) as opened:
+    with _open_to_answer(store, id) as opened:
         confirm(opened, opened.approvals.reject(id, note=note), "Rejected.", store, json)
 
 

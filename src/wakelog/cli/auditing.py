@@ -73,7 +73,7 @@ def audit(
         page = result.to_html() if format == "html" else result.to_markdown()
         sys.stdout.buffer.write(page.encode())
     else:
-        output.say(*_lines(result))
+        output.say(*_lines(result, what))
     return 0
 
 
@@ -91,8 +91,9 @@ def _run_named(name: str, store: wakelog.Store | None, no_store: str) -> str | N
     raise wakelog.NotFound(f'There is no file or folder "{name}". {no_store}')
 
 
-def _lines(audit: wakelog.Audit) -> Iterator["Text | str"]:
-    yield line((wording.title(audit), "bold"))
+def _lines(audit: wakelog.Audit, what: tuple[str, ...]) -> Iterator["Text | str"]:
+    title = wording.title(audit) if audit.runs or audit.files else f"Audit of {', '.join(what)}"
+    yield line((title, "bold"))
     yield audit.summary.conclusion
     if counts := wording.counts(audit):
         yield line((counts, "dim"))

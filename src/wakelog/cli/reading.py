@@ -1,5 +1,6 @@
 """The commands that only read: `list`, `show` and `log`."""
 
+import contextlib
 import sys
 import time
 from typing import Annotated
@@ -34,6 +35,8 @@ def list_runs(
     try:
         with wakelog.open(store, create=False) as opened:
             runs = opened.runs(status, _DEFAULT_ROWS + 1 if is_capped else limit)
+            for run in runs:
+                _count_spending(opened, run)
     except wakelog.NotFound as error:
         output.note(str(error))
         runs = []
@@ -45,6 +48,13 @@ def list_runs(
         _print_table(runs[:_DEFAULT_ROWS] if is_capped else runs)
         if is_capped and runs[_DEFAULT_ROWS:]:
             output.say("There are older runs; --limit shows more.")
+
+
+def _count_spending(store: wakelog.Store, run: wakelog.Run) -> None:
+    """A run's totals are written when it stops. Until then, only its journal has them."""
+    if run.status in ("running", "interrupted"):
+        with contextlib.suppress(wakelog.Tampered):  # which must not hide the other runs
+            run.spent = run.spent._replace(**store.describe(run.id, calls=False)["spent"])
 
 
 def _print_table(runs: list[wakelog.Run]) -> None:

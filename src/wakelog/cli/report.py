@@ -49,7 +49,7 @@ def print_run(run: Described, location: str | None, *, superseded: bool) -> None
         say(*_Tree(calls, run).lines("", ""), "")
     if hidden := len(run["calls"]) - len(calls):
         say(line((f"{count(hidden, 'superseded call')} hidden; --all shows them.", "dim")))
-    say(*_outcome(run), _next(run, location))
+    say(*_outcome(run, "Result: "), _next(run, location))
 
 
 def facts(about: dict[str, Any]) -> list["Text"]:
@@ -84,7 +84,7 @@ def headline(run: Described) -> "Text":
     )
 
 
-def _outcome(run: Described) -> Iterator["Text | str"]:
+def _outcome(run: Described, label: str = "") -> Iterator["Text | str"]:
     if run["status"] == "succeeded" and run["pruned"]:
         yield line(("Its result has expired.", "dim"))
     elif run["status"] == "succeeded":
@@ -92,7 +92,7 @@ def _outcome(run: Described) -> Iterator["Text | str"]:
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
         if len(text) > 80 and not isinstance(result, str):
             text = json.dumps(result, indent=2, ensure_ascii=False)
-        lines = [] if result is None else text.split("\n")
+        lines = [] if result is None else (label + text).split("\n")
         yield from (shown[:2000] + "…" * (len(shown) > 2000) for shown in lines[:_MAX_RESULT_LINES])
         if lines[_MAX_RESULT_LINES:]:
             yield line((f"… {len(lines) - _MAX_RESULT_LINES} more lines; --json has them.", "dim"))
