@@ -17,6 +17,7 @@ from wakelog.faces.arguments import json_arguments
 from wakelog.faces.story import story_of
 from wakelog.model.errors import did_you_mean
 from wakelog.model.events import FINISHED, Action, Status
+from wakelog.model.outages import Unreachable
 from wakelog.web.access import Approver, Body, Operator, Reader, Viewer
 from wakelog.web.service import RunId, Served
 
@@ -156,7 +157,10 @@ def stream_events(
     async def lines() -> AsyncIterator[str]:
         nonlocal seq
         for turn in itertools.count():
-            events, is_over = await asyncio.to_thread(news)
+            try:
+                events, is_over = await asyncio.to_thread(news)
+            except Unreachable:  # stay, since an EventSource that is told 503 never comes back
+                events, is_over = [], False
             if is_over or service.stopping.is_set():
                 return
             if events or turn % _TURNS_PER_PING == 0:

@@ -19,8 +19,9 @@ function isInUse(main) {
 
 async function refresh(force) {
   const response = await fetch(location.href).catch(() => null);
-  document.getElementById("offline").hidden = Boolean(response);
-  if (!response) return;
+  const isUp = Boolean(response) && response.status < 500; // an error page would never refresh
+  document.getElementById("offline").hidden = isUp;
+  if (!isUp) return;
   if (response.redirected) return location.assign(response.url);
   const html = await response.text();
   const main = document.querySelector("main");
