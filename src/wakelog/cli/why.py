@@ -153,9 +153,9 @@ def _changes(story: dict[str, Any]) -> Iterator["Text"]:
 
 
 def _by(person: dict[str, Any]) -> str:
-    how = HOW_IDENTIFIED[person.get("identified", "os-user")]
+    how = f" ({HOW_IDENTIFIED[person['identified']]})" if "identified" in person else ""
     note = f": {person['note']}" if person["note"] else ""
-    return f"by {person['by']} ({how}) at {output.local_time(person['time'])}{note}"
+    return f"by {person['by']}{how} at {output.local_time(person['time'])}{note}"
 
 
 def _authority(story: dict[str, Any]) -> Iterator[str]:
