@@ -1,6 +1,7 @@
 """What every route shares: the store, the workflows that may be started, and the signing key."""
 
 import os
+import re
 import threading
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeAlias
@@ -30,6 +31,7 @@ class Service:
                 )
         local = (f"{host}:{port}" for host in ("127.0.0.1", "localhost", "[::1]"))
         self.hosts = {urlsplit(address).netloc, *local}
+        self.hosts |= {re.sub(":(80|443)$", "", host) for host in self.hosts}  # as browsers do
         self.cookie = f"wakelog-{port}"  # browsers share cookies among a host's ports
         self.signer = URLSafeTimedSerializer(os.urandom(32))
         self.stopping = threading.Event()
