@@ -19,6 +19,8 @@ from wakelog.model.durations import to_seconds
 from wakelog.model.errors import did_you_mean
 from wakelog.model.names import read_boolean
 
+_UNIONS = (typing.Union, types.UnionType)
+
 
 def _pairs(words: Iterable[str], example: str) -> Iterator[tuple[str, str]]:
     seen = set()
@@ -49,10 +51,15 @@ def workflow_arguments(workflow: Workflow[..., Any], words: Iterable[str]) -> di
 
 def json_arguments(workflow: Workflow[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """JSON values, made into what the parameters' annotations ask for."""
-    typed = [name for name in given if _annotation(workflow, name) is not Any]
-    for name in typed:
-        if _annotation(workflow, name) is str and not isinstance(given[name], str):
-            raise UsageError(f"{name} must be text, not {given[name]!r:.80}.")
+    typed = []
+    for name, value in given.items():
+        annotation = _annotation(workflow, name)
+        is_union = typing.get_origin(annotation) in _UNIONS
+        takes_text = str in (typing.get_args(annotation) if is_union else [annotation])
+        if annotation is str and not isinstance(value, str):
+            raise UsageError(f"{name} must be text, not {value!r:.80}.")
+        if annotation is not Any and not (takes_text and isinstance(value, str)):
+            typed.append(name)
     texts = (it if isinstance(it := given[name], str) else json.dumps(it) for name in typed)
     return dict(given) | workflow_arguments(workflow, map("{}={}".format, typed, texts))
 
@@ -78,7 +85,7 @@ def _read(text: str, annotation: Any) -> Any:
         return json_or_text(text)
     if annotation is str:
         return text
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         return _read_any_of(text, members)
     if annotation is bool:
         return read_boolean(text, "it")
