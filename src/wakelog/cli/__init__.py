@@ -7,7 +7,7 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 
 from wakelog import WakelogError
-from wakelog.cli import (
+from wakelog.cli import (  # noqa: F401  Importing a module registers its commands.
     approving,
     auditing,
     backing_up,
@@ -25,23 +25,7 @@ from wakelog.cli import (
 from wakelog.cli.app import BAD_INPUT, app
 from wakelog.cli.output import complain
 
-# Importing a module registers its commands.
-__all__ = [
-    "approving",
-    "auditing",
-    "backing_up",
-    "deciding",
-    "expiring",
-    "governing",
-    "keeping",
-    "main",
-    "proving",
-    "reading",
-    "running",
-    "serving",
-    "why",
-    "working",
-]
+__all__ = ["app", "main"]
 
 _INTERRUPTED = 130
 

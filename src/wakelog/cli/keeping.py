@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _MAX_VERSIONS = 50
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=5.1)
 def evidence(
     run: RunId,
     /,
@@ -83,7 +83,7 @@ def _file_line(file: "Attachment") -> "Text":
     return line((f"  {size:>9}  ", "dim"), file.name, (f"  ({said})" if said else "", "yellow"))
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=5.2)
 def published(
     key: Annotated[str | None, Parameter(help="Leave out to list the keys.")] = None,
     number: Annotated[int | None, Parameter(help="Print this version's whole value.")] = None,

@@ -77,9 +77,8 @@ def worker(
         working = make_worker(opened, declared, queue, slots, grace, json)
 
         def drain(number: int, _: object) -> None:
-            signal.signal(
-                signal.SIGINT, signal.default_int_handler
-            )  # a second Ctrl-C does not wait
+            # A second Ctrl-C does not wait.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             working.stop()
 
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -40,9 +40,7 @@ _log = logging.getLogger("wakelog")
 class Pruning:
     """What a prune deleted, or would."""
 
-    runs: dict[str, list[ev.DataClass]] = field(
-        default_factory=dict
-    )  # root runs, and the classes lost
+    runs: dict[str, list[ev.DataClass]] = field(default_factory=dict)  # what each root run lost
     files: int = 0
     file_bytes: int = 0  # of that evidence, some of which other runs may share
     tracked: int = 0

@@ -145,11 +145,8 @@ def drill(given: Path | str, original: Settings | None) -> Drill:
     scratch = Path(tempfile.mkdtemp(prefix="wakelog-drill-"))
     try:
         manifest = backup.manifest()
-        result.key, result.key_problem, store_id = (
-            manifest.key,
-            _key_problem(manifest),
-            manifest.store,
-        )
+        store_id = manifest.store
+        result.key, result.key_problem = manifest.key, _key_problem(manifest)
         _unpack(backup, scratch, partial=False)
         with _opened(scratch) as settings:
             found = verify_store(settings.storage, None)

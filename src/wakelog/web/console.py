@@ -77,9 +77,7 @@ def run(
         "run",
         run=described,
         rows=list(timeline.rows(described, skip, _ROWS)),
-        unsettled=[
-            it for it in described["calls"] if it["call"] in set(described["unsettled"][:20])
-        ],
+        unsettled=[it for it in described["calls"] if it["call"] in described["unsettled"][:20]],
         children=children[:20] if described["status"] == "blocked" else [],
         asked=[shapes.of_request(it) for it in itertools.islice(asked, _APPROVALS)],
         skip=skip,

@@ -44,7 +44,8 @@ async def _service(request: Request) -> Service:
 
 Served: TypeAlias = Annotated[Service, Depends(_service)]
 # Paths are routed undecoded, since an id may hold a slash.
-RunId: TypeAlias = Annotated[str, Path(min_length=1), AfterValidator(unquote)]
+Name: TypeAlias = Annotated[str, Path(min_length=1), AfterValidator(unquote)]
+RunId: TypeAlias = Name
 
 
 def run_path(run_id: str) -> str:

@@ -1,20 +1,17 @@
 """Rows for runs on other platforms, which a platform's callback keeps up to date."""
 
-from typing import Annotated, TypeAlias
-from urllib.parse import unquote
+from typing import TypeAlias
 
-from fastapi import APIRouter, Path
-from pydantic import AfterValidator, StrictFloat
+from fastapi import APIRouter
+from pydantic import StrictFloat
 
 from wakelog.model.tracked import Reported, not_tracked
 from wakelog.web.access import Body, Tracker, Viewer
 from wakelog.web.api import Json
-from wakelog.web.service import Served
+from wakelog.web.service import Name, Served
 
 router = APIRouter(prefix="/api", tags=["Tracking"])
 
-# Paths are routed undecoded, since an id may hold a slash.
-Name: TypeAlias = Annotated[str, Path(min_length=1), AfterValidator(unquote)]
 Period: TypeAlias = str | StrictFloat
 
 
