@@ -11,7 +11,7 @@ import pytest
 
 from rig import eventually
 from wakelog import UsageError, workflow
-from wakelog.faces.arguments import read_budget, workflow_arguments
+from wakelog.faces.arguments import json_arguments, read_budget, workflow_arguments
 
 FLOW = """
     @wakelog.step(retries=1, backoff=0)
@@ -61,6 +61,7 @@ def test_show_draws_branches_attempts_and_cost_and_keeps_escapes_as_text(flow):
         r"└─ item b\n2 .*✓ fetch\('b'\) → 'b'  2 attempts, \d+ ms, \$0.50, 200 tok", out
     )
     assert "attempt 1: OSError: [bold]\\x1b[2Jreset" in out and "Fetch things" in out
+    assert '\nResult: ["a", "b"]\n' in out
     assert "\x1b" not in out + flow.cli("log", "r").out
 
 
@@ -86,6 +87,28 @@ def test_plan_fork_and_cancel(flow):
     assert "fetch: the code of" in flow.edit("chatter", "x").cli("resume", "r", "--plan").out
     assert flow.json("cancel", "r")["status"] == "cancelled"
     flow.cli("run", "flow.py:main", "--id", "r", status=1)
+
+
+def test_list_has_what_a_killed_run_spent(flow):
+    flow.edit("note(name)", "name == 'b' and os.kill(os.getpid(), signal.SIGKILL)")
+    flow.edit('assert not flag("broken")', "await fetch('a')").run_until_killed()
+    [listed] = flow.json("list")
+    assert listed["spent"] == flow.store.describe("r")["spent"] and listed["spent"]["usd"]
+    assert re.search(r"interrupted .* \$0\.\d", flow.cli("list").out)
+
+
+def test_a_run_in_place_of_a_request_is_told_the_request(flow):
+    flow.edit('receive("go")', 'approval("go")').run({"ask": True})
+    [request] = flow.store.approvals.pending()
+    assert f'waits for {request.id} ("go")' in flow.cli("approve", "r", status=2).err
+    flow.cli("approve", request.id)
+    assert "no pending request" in flow.cli("reject", "r", status=2).err
+    assert "no approval request" in flow.cli("approve", "nothing", status=2).err
+
+
+def test_an_audit_that_finds_no_trace_says_where_it_looked(flow):
+    Path("empty").mkdir()
+    assert flow.cli("audit", "empty").out.startswith("Audit of empty\n")
 
 
 def test_a_failure_exits_1_and_points_at_its_line(flow):
@@ -223,6 +246,15 @@ def test_values_are_read_by_annotation(project, annotation, text, expected):
     else:
         read = workflow_arguments(workflow(module.main), [f"value={text}"])["value"]
         assert repr(read) == repr(eval(expected, vars(module)))
+
+
+def test_json_text_stays_text_where_text_is_allowed():
+    @workflow
+    async def main(name: str | None, label: int | str, count: int | None): ...
+
+    read = json_arguments(main, {"name": "None", "label": "007", "count": "7"})
+    assert read == {"name": "None", "label": "007", "count": 7}
+    assert json_arguments(main, {"name": None, "label": 7}) == {"name": None, "label": 7}
 
 
 def test_budgets_are_read_as_typed():

@@ -149,6 +149,15 @@ def test_sign_in_watch_approve_resolve_and_follow_a_finding(project, store, page
     expect(page.get_by_role("heading")).to_have_text("Sign in")
 
 
+def test_a_live_page_outlasts_an_outage(project, store, page):
+    served = signed_in(project, page, "")
+    page.route(f"{served.url}/runs", lambda route: route.fulfill(status=503, body="<main>"))
+    expect(page.get_by_text("may be out of date")).to_be_visible(timeout=5000)
+    page.unroute_all()
+    store.start(project.load().release, run_id="after", queue="elsewhere")
+    expect(page.get_by_role("link", name="after")).to_be_visible()
+
+
 @pytest.mark.slow
 def test_markup_in_every_field_stays_text(project, store, page):
     served, run = signed_in(project, page, MARKUP), "/runs/" + quote(MARKUP, safe="")

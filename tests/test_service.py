@@ -13,11 +13,13 @@ import pytest
 from fastapi import HTTPException
 from standardwebhooks.webhooks import Webhook
 
+import services
 import wakelog
 from rig import eventually, holds, sql
 from serving import FLOW, Served
 from wakelog.web import access, api, console, files, monitoring, notices, tracking
 from wakelog.web.service import Service
+from wire import Wire
 
 RIGHTS = ("view", "read", "approve", "operate", "track", "admin")
 NEEDS = {
@@ -183,12 +185,49 @@ def test_a_run_whose_key_is_missing_holds_up_no_other(project, store):
     store.run(project.write(FLOW).load().release, run_id="locked")
     store.signal("locked", "wake")
     store.policy.set("encrypt", False)
-    served = Served(project, "--slots", "1", env=project.env(WAKELOG_KEY_FILE="nowhere"))
+    keyless = project.env(WAKELOG_KEY_FILE="nowhere")
+    served = Served(project, "--slots", "1", env=keyless)
     start(served, store)
     asked = served("GET", "/api/approvals").json["approvals"]
     assert [(it["run_id"], it["needs_key"]) for it in asked] == [("locked", True), ("r", False)]
     assert "lacks the store" in served("GET", "/runs/locked").text
+    assert project.json("approvals", env=keyless) == asked
+    listed = project.cli("approvals", env=keyless).out
+    assert "without the store's key" in listed and listed.endswith(f"approve {asked[1]['id']}\n")
     assert served("GET", served("GET", "/api/runs/locked/evidence").json[0]["url"]).status == 503
+
+
+@pytest.mark.own_store
+@pytest.mark.parametrize("location", ["postgres"], indirect=True)
+def test_an_outage_is_answered_with_503_and_outlasted(project, store, location, background):
+    with Wire(location) as wire:
+        served = Served(project.write(FLOW), "--store", wire.url)
+        start(served, store)
+        with served.open("GET", "/api/runs/r/stream") as stream:
+            wire.is_down = True
+            asked = [background(served, "GET", path) for path in ("/health", "/api/runs", "/runs")]
+            health, listed, page = (it.result(timeout=20) for it in asked)
+            assert [it.status for it in (health, listed, page)] == [503] * 3
+            assert health.json["error"] and "cannot be shown" in page.text
+            time.sleep(1)  # so that the stream has waited as long as they did
+            wire.is_down = False
+            assert served("GET", "/health").status == 200
+            store.approvals.approve(store.approvals.pending()[0].id)
+            assert stream.read().count(b"\ndata: ") == len(store.events("r"))
+    assert store.get("r").status == "succeeded"
+    said = (project.folder / "serve.log").read_text() + listed.text + page.text
+    assert "Traceback" not in said and services.PASSWORD not in said
+
+
+def test_why_does_not_take_a_token_for_an_operating_system_user(served, store, project):
+    start(served, store, "r", "blocked", "trouble", how="blocked")
+    served("POST", "/api/runs/r/resolve", {"action": "result", "result": 1})
+    assert "resolved with result by ann at" in project.cli("why", "r").out
+
+
+def test_an_address_with_the_default_port_is_asked_for_without_it(store):
+    assert "example.com" in Service(store, [], "https://example.com:443", 8420).hosts
+    assert {"127.0.0.1", "localhost"} <= Service(store, [], "http://127.0.0.1:80", 80).hosts
 
 
 def test_a_scheduled_backup_that_failed_shows_in_the_metrics(project, store, later):
