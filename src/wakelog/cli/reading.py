@@ -1,16 +1,16 @@
 """The commands that only read: `list`, `show` and `log`."""
 
+import contextlib
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import wakelog
 from wakelog.cli import output, report
 from wakelog.cli.app import Json, Location, RunId, app, full_id, open_existing
-from wakelog.faces import units
-from wakelog.model import clock
+from wakelog.faces import shapes, units
 from wakelog.model.events import Status
 from wakelog.model.values.display import preview_plain
 
@@ -35,11 +35,13 @@ def list_runs(
     try:
         with wakelog.open(store, create=False) as opened:
             runs = opened.runs(status, _DEFAULT_ROWS + 1 if is_capped else limit)
+            for run in runs:
+                _count_spending(opened, run)
     except wakelog.NotFound as error:
         output.note(str(error))
         runs = []
     if json:
-        output.print_json([_summary(run) for run in runs])
+        output.print_json(list(map(shapes.of_run, runs)))
     elif not runs:
         output.say("No runs.")
     else:
@@ -48,10 +50,11 @@ def list_runs(
             output.say("There are older runs; --limit shows more.")
 
 
-def _summary(run: wakelog.Run) -> dict[str, Any]:
-    keys = ("id", "status", "reason", "workflow", "goal", "parent", "recovered")
-    times = {key: clock.iso(getattr(run, key)) for key in ("created_at", "updated_at")}
-    return {key: getattr(run, key) for key in keys} | times | {"spent": run.spent._asdict()}
+def _count_spending(store: wakelog.Store, run: wakelog.Run) -> None:
+    """A run's totals are written when it stops. Until then, only its journal has them."""
+    if run.status in ("running", "interrupted"):
+        with contextlib.suppress(wakelog.Tampered):  # which must not hide the other runs
+            run.spent = run.spent._replace(**store.describe(run.id, calls=False)["spent"])
 
 
 def _print_table(runs: list[wakelog.Run]) -> None:
