@@ -209,7 +209,7 @@ def test_an_outage_is_answered_with_503_and_outlasted(project, store, location, 
             health, listed, page = (it.result(timeout=20) for it in asked)
             assert [it.status for it in (health, listed, page)] == [503] * 3
             assert health.json["error"] and "cannot be shown" in page.text
-            time.sleep(1)  # so that the stream has waited as long as they did
+            assert served("GET", "/api/runs").status == 503  # by now the worker waits too
             wire.is_down = False
             assert served("GET", "/health").status == 200
             store.approvals.approve(store.approvals.pending()[0].id)

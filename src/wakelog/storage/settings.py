@@ -57,12 +57,14 @@ class Settings:
 
     def refresh(self) -> None:
         secrets.learn_from_environment()
-        with self._lock:
-            for mention in self.storage.journal.mentions_in(STORE_CHAIN, "setting", self._seen_seq):
-                for event in self.chain().events_after(mention.seq - 1, limit=1):
-                    self._apply(event)
-                self._seen_seq = mention.seq
-            self._has_read = True
+        for mention in self.storage.journal.mentions_in(STORE_CHAIN, "setting", self._seen_seq):
+            events = self.chain().events_after(mention.seq - 1, limit=1)
+            with self._lock:  # not while reading, which an outage can hold up
+                if mention.seq > self._seen_seq:
+                    for event in events:
+                        self._apply(event)
+                    self._seen_seq = mention.seq
+        self._has_read = True
 
     def last_seen(self) -> int:
         if self._has_read:
