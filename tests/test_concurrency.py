@@ -2,11 +2,14 @@
 
 import asyncio
 import threading
+import time
+from functools import partial
 
 import pytest
 
 import wakelog
 from rig import calls_of, types_of
+from wakelog.engine import threads
 
 JOINS = {
     "await": "t = asyncio.create_task(edited()); await own(); await t",
@@ -149,6 +152,19 @@ def test_a_waiting_branch_holds_no_slot(store, ran):
         await wakelog.parallel(map(item, range(3)), limit=1)
 
     assert (store.run(main).status, ran) == ("waiting", [1, 2])
+
+
+def test_a_def_step_that_ends_just_as_the_loop_stops_blocking_for_it_is_heard():
+    async def main():
+        loop, were_done = asyncio.get_running_loop(), set()
+        for number in range(1000):
+            work = partial(time.sleep, number % 50 * 1e-5 + 0.02 * (number == 0))
+            future = threads.start(loop, work, block_seconds=5 if number == 1 else 0.0003)
+            were_done.add(future.done())
+            assert await asyncio.wait_for(future, 10) == (None, None)
+        return were_done
+
+    assert asyncio.run(main()) == {False, True}
 
 
 def test_def_steps_really_run_side_by_side(store):

@@ -39,7 +39,7 @@ from wakelog.model.names import check_name, check_run_id, check_temporal_address
 from wakelog.model.queues import DEFAULT_QUEUE
 from wakelog.model.rows import STORE_CHAIN, RunRow
 from wakelog.model.values import Classes
-from wakelog.storage.appender import Appender, unknown_run
+from wakelog.storage.appender import Appender, row_of
 from wakelog.storage.files import written_whole
 from wakelog.storage.location import find, open_storage, place_of
 from wakelog.storage.settings import Settings
@@ -369,9 +369,7 @@ class Store:
         return run.stored(self._storage, self._row(run_id), Classes(), read_now=True)
 
     def _row(self, run_id: str) -> RunRow:
-        if row := self._storage.journal.row(check_run_id(run_id)):
-            return row
-        raise unknown_run(self._storage, run_id)
+        return row_of(self._storage, check_run_id(run_id))
 
     def runs(
         self,

@@ -129,7 +129,7 @@ def _new_loop(world):
     return loop
 
 
-def _start_without_thread(loop, function):
+def _start_without_thread(loop, function, block_seconds=0):
     future = loop.create_future()
     try:
         ended = contextvars.copy_context().run(function), None

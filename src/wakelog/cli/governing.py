@@ -97,7 +97,7 @@ def policy(
     """
     if action and (key is None or value is None):
         raise wakelog.UsageError("Use: policy set KEY VALUE.")
-    with wakelog.open(store) as opened:
+    with wakelog.open(store, create=bool(action)) as opened:
         if key is not None and value is not None:
             opened.policy.set(key, value)
         settings = opened.policy.all()

@@ -19,7 +19,7 @@ from wakelog.engine.workflow.replay import Replay
 from wakelog.model import outages
 from wakelog.model.errors import KeyUnavailable, UsageError
 from wakelog.model.values import Classes
-from wakelog.storage.appender import unknown_run
+from wakelog.storage.appender import row_of
 
 T = TypeVar("T")
 
@@ -63,9 +63,7 @@ async def _execute(
                 reporter.finish()
     if end:
         return run.just_ended(log, end)
-    row = runtime.storage.journal.row(log.run_id)
-    if row is None:
-        raise unknown_run(runtime.storage, log.run_id)
+    row = row_of(runtime.storage, log.run_id)
     classes = Classes(workflow.namespace, log.history.modules)
     return run.stored(runtime.storage, row._replace(executed=0, reused=0), classes, read_now=True)
 

@@ -64,9 +64,7 @@ class Intent:
     revive: bool = False  # continue even if it succeeded or was cancelled
     admits: Callable[[RunRow], bool] | None = None  # a worker's last look, under the lock
     is_limited: bool = False  # and that look is at other runs too
-    spreads: Callable[[Workflow[..., Any]], bool] | None = (
-        None  # children to leave to other workers
-    )
+    spreads: Callable[[Workflow[..., Any]], bool] | None = None  # children left to other workers
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES:

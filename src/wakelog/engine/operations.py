@@ -1,5 +1,6 @@
 """What people do to a run from outside: signal it, cancel it, or settle one of its calls."""
 
+import itertools
 from collections.abc import Container
 from functools import partial
 from typing import Any, get_args
@@ -80,12 +81,14 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
         return list(map(Draft, [*events, log.completed(stop)]))
 
     def cancel() -> None:
-        log = loaded.pop() if loaded else RunLog.load(storage, run_id)  # afresh after an outage
+        log = next(logs)
         log.amend(partial(decide, log))
         if not through_parent:
             wake_parent(storage, run_id)
 
-    loaded = [RunLog.load(storage, run_id)]
+    # Read before the store is locked, and afresh if an outage undoes the transaction.
+    load = partial(RunLog.load, storage, run_id)
+    logs = itertools.chain([load()], iter(load, None))
     storage.journal.atomically(cancel)
     for child in storage.journal.rows(parent=run_id):
         if child.status not in ("succeeded", "cancelled"):

@@ -96,6 +96,7 @@ class StoreDispatcher:
         return None
 
     def _is_due(self, row: RunRow) -> bool:
+        """By its row where that can tell, since `woken` looks at every run that is due."""
         if row.pruned or not self._serves(row) or row.status in ("succeeded", "cancelled"):
             return False
         if row.owner:

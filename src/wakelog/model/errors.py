@@ -91,6 +91,10 @@ class LeaseLost(Busy):
     """This process no longer owns the run, so it may neither write nor start a step."""
 
 
+def taken_over(run_id: str) -> LeaseLost:
+    return LeaseLost(f"Another process has taken over run {run_id}.")
+
+
 class UnreadableValue(WakelogError):
     """A recorded value that the loaded code cannot rebuild."""
 

@@ -41,9 +41,7 @@ def clipped(text: str) -> str:
 
 class Event(msgspec.Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
     seq: int = 0  # given when the event joins the chain
-    time: datetime = msgspec.field(
-        default_factory=lambda: clock.now()
-    )  # late, so tests can move it
+    time: datetime = msgspec.field(default_factory=lambda: clock.now())  # which tests replace
     payload: str | None = None
 
     outlasts_inputs: ClassVar[bool] = False  # if so, its payload shares no part with theirs

@@ -47,6 +47,12 @@ def unknown_run(storage: Storage, run_id: str) -> NotFound | Pruned:
     )
 
 
+def row_of(storage: Storage, run_id: str) -> RunRow:
+    if row := storage.journal.row(run_id):
+        return row
+    raise unknown_run(storage, run_id)
+
+
 class Appender:
     """Adds to a run's chain without reading what came before."""
 

@@ -21,7 +21,7 @@ from wakelog.model.names import check_name
 from wakelog.model.queues import DEFAULT_QUEUE
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Captured, rebuild
-from wakelog.storage.appender import Appender
+from wakelog.storage.appender import Appender, row_of
 
 T = TypeVar("T")
 
@@ -41,18 +41,21 @@ class _Child(ChildRequest):
         if self._entered:
             return False
         row = live.runtime.storage.journal.row(self._id)
-        if not (row and self._is_watching):
-            if row and not row.queue:
-                return False
-            outdated = row and self._log_if_outdated(live)
-            if not row or outdated:
-                if not (queue := self._chosen_queue(live)):
-                    return False
-                row = self._enqueue(live, queue, outdated)
-                if outdated and outdated.history.since != self._since:  # its owner is yet to stop
-                    return self._wait_for_word(live, row)
-            elif self._takes_back(live, row):
-                return False
+        if row and self._is_watching:
+            return self._watch(live, row)
+        if row and not row.queue:
+            return False
+        outdated = row and self._log_if_outdated(live)
+        if row and not outdated:
+            return not self._takes_back(live, row) and self._watch(live, row)
+        if not (queue := self._chosen_queue(live)):
+            return False
+        row = self._enqueue(live, queue, outdated)
+        if outdated and outdated.history.since != self._since:  # its owner is yet to stop
+            return self._wait_for_word(live, row)
+        return self._watch(live, row)
+
+    def _watch(self, live: Execution, row: RunRow) -> bool:
         self._is_watching = True
         if not (row.stop_seq and row.status in ev.FINISHED):
             return self._wait_for_word(live, row)
@@ -96,7 +99,7 @@ class _Child(ChildRequest):
                 parent=live.log.run_id,
                 since=self._since,
             )
-        return storage.family(self._id)[0]
+        return row_of(storage, self._id)
 
     def _takes_back(self, live: Execution, row: RunRow) -> bool:
         """Like any queued run, one that is resumed runs where that was asked for."""

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from wakelog.engine.record.log import RunLog
 from wakelog.model.clock import Stopwatch
-from wakelog.model.errors import LeaseLost, StorageError, WakelogError
+from wakelog.model.errors import LeaseLost, StorageError, WakelogError, taken_over
 from wakelog.model.events import Event, RunStopped
 from wakelog.model.parts import LARGE_BYTES
 from wakelog.model.values import Captured
@@ -137,13 +137,13 @@ class Recorder:
         elif entries := self._journal.entries(self.log.run_id, self.log.head.seq):
             row = self._journal.row(self.log.run_id)
             if row is None or row.owner != self.owner:
-                raise LeaseLost(f"Another process has taken over run {self.log.run_id}.")
+                raise taken_over(self.log.run_id)
             self.committed += self.log.follow(entries)
 
     def _renew(self) -> None:
         asked_at = Stopwatch()
         if not self._journal.renew_if_owner(self.log.run_id, self.owner, self._lease_seconds):
-            raise LeaseLost(f"Another process has taken over run {self.log.run_id}.")
+            raise taken_over(self.log.run_id)
         self._renewed_at = asked_at
 
     def _commit(self, last: Draft | None = None, unless_news: bool = False) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ import psycopg
 
 from wakelog.model import clock
 from wakelog.model.chain import Entry
+from wakelog.model.errors import taken_over
 from wakelog.model.outages import Unreachable, outlast
 from wakelog.model.rows import BLANK_ROW, RunRow
 from wakelog.storage.interfaces import Batch, Part
@@ -25,7 +25,7 @@ from wakelog.storage.postgres.server import Server, Taken
 from wakelog.storage.sql.journal import SqlJournal
 from wakelog.storage.sql.queues import SqlQueues
 from wakelog.storage.sql.rows import to_column
-from wakelog.storage.sql.sharing import Append, Fence, Outcome, SharedCommits, taken_over, unwrap
+from wakelog.storage.sql.sharing import Append, Fence, Outcome, SharedCommits, unwrap
 from wakelog.storage.sql.tracked import SqlTracked
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ class PostgresJournal(SqlJournal):
         text = msgspec.json.encode([_as_json(*it) for it in batches]).decode()
         rows = self.server.try_once("SELECT append(?)", text)
         pairs = zip(batches, rows, strict=True)
-        return [taken_over(batch) if done is None else done for (batch, _), (done,) in pairs]
+        return [taken_over(batch.run_id) if done is None else done for (batch, _), (done,) in pairs]
 
     def _append(self, batch: Batch, owner: str | None) -> bool:
         """In pieces, inside a transaction. The first one meets the fence."""
@@ -189,9 +189,7 @@ class PostgresJournal(SqlJournal):
                     it.execute(f'LISTEN "{self.server.address.schema}"')
                     on_news()
                     while not done.is_set():
-                        select.select([it.fileno()], [], [], _NOTIFIED_POLL_SECONDS)
-                        it.pgconn.consume_input()
-                        if list(iter(it.pgconn.notifies, None)):
+                        if list(it.notifies(timeout=_NOTIFIED_POLL_SECONDS, stop_after=1)):
                             on_news()
                 done.wait(_NOTIFIED_POLL_SECONDS)
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from wakelog.model.errors import LeaseLost, StorageError
+from wakelog.model.errors import StorageError
 from wakelog.storage.interfaces import Batch
 
 Fence: TypeAlias = str | int  # the run's owner or, for a new run, the seq of the latest setting
@@ -54,7 +54,3 @@ def unwrap(outcome: Outcome | None) -> bool:
     if isinstance(outcome, BaseException):
         raise outcome
     return bool(outcome)
-
-
-def taken_over(batch: Batch) -> LeaseLost:
-    return LeaseLost(f"Another process has taken over run {batch.run_id}.")

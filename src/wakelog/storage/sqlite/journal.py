@@ -11,13 +11,14 @@ import apsw
 import msgspec
 
 from wakelog.model.chain import Entry
+from wakelog.model.errors import taken_over
 from wakelog.model.rows import STORE_CHAIN, RunRow
 from wakelog.storage.files import size_of_file
 from wakelog.storage.interfaces import Batch
 from wakelog.storage.sql.journal import SqlJournal
 from wakelog.storage.sql.queues import SqlQueues
 from wakelog.storage.sql.rows import KEY, NOW, to_column
-from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, taken_over, unwrap
+from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, unwrap
 from wakelog.storage.sql.tracked import SqlTracked
 from wakelog.storage.sqlite import database
 from wakelog.storage.sqlite.cleanup import SqliteCleanup
@@ -102,7 +103,7 @@ class SqliteJournal(SqlJournal):
             writer.execute(_INSERT_IF_OWNER[len(first)], (*sum(first, ()), batch.run_id, owner))
         except apsw.ConstraintError:
             return False
-        return bool(writer.changes()) or taken_over(batch)
+        return bool(writer.changes()) or taken_over(batch.run_id)
 
     def _append_fenced(self, batch: Batch, owner: str) -> Outcome:
         if (outcome := self._insert_fenced(batch, owner)) is True and _needs_more(batch):
