@@ -16,7 +16,7 @@ from wakelog.authority.approvals import Approvals
 from wakelog.authority.people import People
 from wakelog.authority.policy import Policy
 from wakelog.authority.tokens import Tokens
-from wakelog.engine import driver, opening, operations, overview, run, threads
+from wakelog.engine import driver, opening, operations, overview, resolving, run, threads
 from wakelog.engine.enqueuing import enqueue
 from wakelog.engine.execution import Runtime
 from wakelog.engine.herald import Herald
@@ -505,7 +505,7 @@ class Store:
         call: int | None = None,
         *,
         action: Action,
-        result: Any = operations.NO_RESULT,
+        result: Any = resolving.NO_RESULT,
         note: str | None = None,
     ) -> None:
         """Record a decision on a blocked or failed call. The next resume acts on it.
@@ -513,7 +513,7 @@ class Store:
         `retry` runs it again, `keep` accepts its refused or outdated result, `result` gives it
         one, and `fail` raises its failure in the workflow.
         """
-        operations.resolve(self._storage, check_run_id(run_id), call, action, result, note)
+        resolving.resolve(self._storage, check_run_id(run_id), call, action, result, note)
 
     def verify(self, *, seal: FilePath | None = None) -> Verification:
         """Check chains, payloads and derived rows; with `seal`, also what it covers."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from wakelog.engine import operations
+from wakelog.engine import resolving
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
 from wakelog.model import clock
@@ -61,7 +61,7 @@ def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[st
     unused, is_live = set(stop.unused if stop else ()), ownership.has_live_owner(row)
     return described | {
         "interruptions": sum(isinstance(event, ev.RunInterrupted) for event in events),
-        "unsettled": [record.start.call for record in operations.unsettled(log)]
+        "unsettled": [record.start.call for record in resolving.unsettled(log)]
         * (row.status in ("blocked", "failed")),
         "branches": {path: _shown(log, it) for path, it in history.labels.items()},
         "approvals": [_approval(log, approval) for approval in history.approvals.values()],
@@ -207,7 +207,7 @@ def _next_command(log: RunLog, row: RunRow) -> list[str]:
         has_failures = any(record.state == "failed" for record in history.current())
         return [*carry_on, "--retry-failed"] if has_failures and not history.fatal else carry_on
     if row.status == "blocked":
-        for record in operations.unsettled(log)[:1]:
+        for record in resolving.unsettled(log)[:1]:
             resolve = ["resolve", row.id, str(record.start.call)]
             if record.drift or record.is_held:
                 return [*resolve, "--keep"]
@@ -217,7 +217,7 @@ def _next_command(log: RunLog, row: RunRow) -> list[str]:
             inner = _next_command(RunLog.load(log.storage, child.id), child)
             if inner[0] == "resolve" or "--at" in inner:
                 return inner
-        if found := operations.in_doubt(log.storage, row.id):
+        if found := resolving.in_doubt(log.storage, row.id):
             return ["resolve", found[0], str(found[1].start.call), "--result", "JSON"]
         reached = history.budget and history.budget.reached_by(history.spent, new_call=True)
         if reached and not is_live:

@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from wakelog.engine import operations
+from wakelog.engine import operations, resolving
 from wakelog.engine.ending import Ending, capture_failure
 from wakelog.engine.execution import Execution
 from wakelog.engine.opening import Intent, open_run
@@ -249,7 +249,7 @@ class ChildRequest(Request):
 
     def is_unsettled(self, replay: Replay) -> bool:
         child = self._id or (self.record and self.record.start.child) or ""
-        return not self.answered and operations.in_doubt(replay.log.storage, child) is not None
+        return not self.answered and resolving.in_doubt(replay.log.storage, child) is not None
 
     def interrupt(self, live: Execution) -> None:
         if self._execution:
@@ -261,7 +261,7 @@ class ChildRequest(Request):
         """The parent does not go on while a `once` step of its cancelled child is in doubt."""
         assert self.number
         self._cancel(live)
-        if found := operations.in_doubt(live.runtime.storage, self._id):
+        if found := resolving.in_doubt(live.runtime.storage, self._id):
             run_id, record = found
             reason = (
                 f"Child run {run_id} was cancelled with {record} in doubt. Find out whether it "
