@@ -14,11 +14,17 @@ from simulation.oracle import DAY, FINISHED, KEPT_DAYS
 
 TURNS = ("run", "resume", "resume", "work")
 LONG = (*TURNS, "prune", "backup")  # those that others can get in the middle of
-BYSTANDERS = ("answer", "answer", "revoke", "revoke", "prune", "backup", "hold", "seal", "resume")
+BYSTANDERS = (*("answer", "revoke") * 2, "prune", "backup", "hold", "seal", "resume", "work")
 
 
 def begin(world, store):
     store.run(flows.old, run_id="old")
+
+
+def queue_errands(world, store):
+    store.policy.set("queue.narrow.concurrency", 1)
+    for number in range(3):
+        store.start(flows.errand, run_id=f"errand{number}", queue="narrow")
 
 
 def run(world, store):
@@ -39,7 +45,12 @@ def resume(world, store):
 def work(world, store):
     nodes = world.programs.nodes.values()
     children = [flows.child_workflow(it.name) for it in nodes if it.kind in ("child", "queued")]
-    worker = wakelog.Worker(store, flows.main, *children)
+    ticks = []
+    if "errand0" in world.oracle.runs:
+        options = {"name": "tick", "queue": "narrow", "catch_up": 10, "overlap": "allow"}
+        ticks.append(wakelog.Schedule(flows.errand, "* * * * * *", **options))
+        world.clock.sleep(max(0, 0.9 - world.clock.wall % 1))  # so that the shift meets a firing
+    worker = wakelog.Worker(store, flows.main, *children, *ticks)
 
     async def shift():
         asyncio.get_running_loop().call_later(0.25, worker.stop)

@@ -172,7 +172,7 @@ class Replay:
 
 @functools.cache
 def child_workflow(name):
-    @wakelog.workflow(name=name, guard=False)
+    @wakelog.workflow(name=name)
     async def child():
         asked = world.oracle.ask_of(name)
         return await Replay().body(world.programs.nodes[name].body, asked.past, asked.gates)
@@ -180,12 +180,18 @@ def child_workflow(name):
     return child
 
 
-# Unguarded, because the bodies talk to the simulation.
-@wakelog.workflow(guard=False)
+@wakelog.workflow
 async def main():
     return await Replay().body(world.programs.main, frozenset(), ())
 
 
-@wakelog.workflow(guard=False, retention={"audit": "45 days"})
+@wakelog.workflow(retention={"audit": "45 days"})
 async def old():
     return await Replay().body(world.programs.old, frozenset(), ())
+
+
+@wakelog.workflow
+async def errand():
+    """For a queue that lets one run at a time, and for a schedule."""
+    await wakelog.step(name="errand", version=0)(_take_time)()
+    return "done"

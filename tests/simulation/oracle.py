@@ -57,6 +57,7 @@ class Process:
 @dataclass
 class Run:
     parent: str | None = None
+    queue: str | None = None
     owner: Process | None = None
     status: str = "queued"
     reason: str = ""
@@ -92,7 +93,7 @@ class Oracle:
         self._nodes, self._stack, self._drops, self._commits = nodes, [], 0, 0
         self._asks, self._standing, self._requests, self._keys = {}, {}, {}, {}
         self._last_seen, self._received, self._emitted = {}, Counter(), set()
-        self._prices, self._accepted = {}, {}
+        self._prices, self._accepted, self._firings = {}, {}, set()
         self.latest = 0  # that the clock has ever shown
 
     def hear(self, now, kind, *details):
@@ -256,12 +257,19 @@ class Oracle:
             handler(run, event, run.names.get(call))
 
     def _run_created(self, run, event, _):
-        run.parent = event.get("parent")
+        run.parent, run.queue = event.get("parent"), event.get("queue")
+        if event.get("by") == "a schedule":  # which fires every second
+            second = event["time"][:19]
+            self.check("schedules", second not in self._firings, f"it fired twice at {second}")
+            self._firings.add(second)
+
+    def _is_alive(self, process):
+        return any(process is other for other in self._stack)
 
     def _depose(self, run):
         owner, run.owner = run.owner, None
         if owner and owner is not self._process:
-            is_alive = any(owner is process for process in self._stack)
+            is_alive = self._is_alive(owner)
             self.check("ownership", owner.may_lapse or not is_alive, "a live owner lost its run")
             self.counts["takeover from a live process"] += is_alive
             owner.lost_runs.add(id(run))
@@ -277,6 +285,10 @@ class Oracle:
         if run.status == "blocked" and event.get("explicit"):
             run.deaths = 0
         self.check("five deaths", run.deaths < 5, f"it started again after {run.deaths} deaths")
+        if run.queue == "narrow":
+            owners = (other.owner for other in self.runs.values() if other.queue == run.queue)
+            is_full = any(self._is_alive(owner) and not owner.may_lapse for owner in owners)
+            self.check("queue limits", not is_full, "a second run began in a queue for one")
         run.owner, run.status = self._process, "running"
         if run is self.runs.get("main"):
             self.budget = (event.get("budget") or {}).get("usd", self.budget)

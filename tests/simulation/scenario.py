@@ -28,6 +28,8 @@ def simulate(seed, *, real=False, crash_at=None):
             dice = world.dice
             if dice.random() < 0.3:
                 world.perform("begin")
+            if dice.random() < 0.25:
+                world.perform("queue_errands")
             if crash_at is None:
                 _storm(world)
             else:

@@ -191,7 +191,7 @@ class World:
                 self._meanwhile(dice.choice(acts.TURNS))
             case "bystander":
                 # Two backups to one place wait for each other, and here nothing can wait.
-                others = [act for act in acts.BYSTANDERS if act != process.act]
+                others = [act for act in acts.BYSTANDERS if not act == process.act == "backup"]
                 self._meanwhile(dice.choice(others))
 
     def jump(self, dice):
