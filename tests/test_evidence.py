@@ -1,7 +1,9 @@
 """attach, evidence=, and getting the files back."""
 
+import errno
 import os
 import random
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 import independent_checker
 import wakelog
 from rig import blob_names, holds, sql, tree
+from wakelog.engine.archive import attachments
 from wakelog.model import secrets
 
 SECRET = "made-up-3f9a1c7e5b2d-evidence"
@@ -95,6 +98,36 @@ def test_a_blob_store_that_fails_costs_the_evidence_and_not_the_result(store):
     write({"a.txt": b"a", ".wakelog/blobs": b"in the way"})
     assert run_step(store, lambda: 7, evidence="a.txt").result == 7
     assert "could not be stored" in listed(store)["a.txt"] and store.verify().ok
+
+
+@pytest.mark.own_store
+def test_a_batch_syncs_each_folder_once_and_before_its_events_commit(store, monkeypatch):
+    def sync(folder):
+        time.sleep(0.06)  # in which an event that was queued would be committed
+        synced.append((len(store.evidence("r")), folder))
+
+    synced, blobs = [], store._storage.blobs
+    write({f"out/{number}": b"%d" % (number % 2) for number in range(4)})
+    monkeypatch.setattr("wakelog.storage.files.sync_folder", sync)
+    run_step(store, lambda: 7, evidence="out")
+    folders = {up for name in blob_names(store) for up in blobs.path(name).parents[:3]}
+    assert sorted(synced) == [(0, folder) for folder in sorted(folders)] and len(folders) == 4
+
+
+@pytest.mark.own_store
+def test_a_failed_sync_costs_the_files_of_its_batch_alone(store, monkeypatch):
+    def sync(_):
+        if failures:
+            raise failures.pop()
+
+    failures = [OSError(errno.EIO, "Input/output error")]
+    write({"a": b"a", "c": b"c"})
+    monkeypatch.setattr("wakelog.storage.files.sync_folder", sync)
+    monkeypatch.setattr(attachments, "_BATCH_FILES", 2)
+    assert run_step(store, lambda: 7, evidence=["a", "b", "c"]).result == 7
+    assert [file.state for file in store.evidence("r")] == ["missing", "missing", "kept"]
+    assert "Input/output error" in listed(store)["a"] and listed(store)["b"] == "no such file"
+    assert store.verify().ok
 
 
 def test_links_out_are_not_followed(store, tmp_path_factory):

@@ -4,6 +4,7 @@ A blob is the file itself, so its name is the file's digest. Known secrets are m
 Masking would break a binary file, so one that holds a secret is encrypted instead.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
@@ -12,6 +13,7 @@ from typing import BinaryIO
 from wakelog.model import secrets
 from wakelog.model.errors import StorageError
 from wakelog.model.events import EvidenceAttached
+from wakelog.storage.files import FileBlobs
 from wakelog.storage.interfaces import CHUNK_BYTES, Storage
 from wakelog.storage.keys import OVERHEAD_BYTES, Key
 from wakelog.storage.payloads import put_blob
@@ -55,6 +57,16 @@ class _Content:
                 self.digest.update(piece)
             event.size += len(piece)
             yield piece
+
+
+@contextlib.contextmanager
+def batch(storage: Storage) -> Iterator[Storage]:
+    """For keeping many files. No event may name one of them until the block has ended well."""
+    if isinstance(storage.blobs, FileBlobs):  # a server has no folders to sync
+        with storage.blobs.batch() as blobs:
+            yield storage._replace(blobs=blobs)
+    else:
+        yield storage
 
 
 def keep(storage: Storage, run_id: str, file: BinaryIO, event: EvidenceAttached) -> None:

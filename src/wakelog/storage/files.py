@@ -1,6 +1,7 @@
 """Blobs as files named by their content."""
 
 import contextlib
+import copy
 import math
 import os
 import tempfile
@@ -98,9 +99,10 @@ def exclusively(path: Path) -> Iterator[int]:
 class FileBlobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._unsynced: set[Path] | None = None  # the folders that a batch has yet to sync
 
     def put(self, chunks: Iterable[bytes], claim: Callable[[str], None]) -> str:
-        try:
+        with self._writing():
             self._folder.mkdir(mode=0o700, exist_ok=True)
             handle, draft = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
             try:
@@ -112,13 +114,29 @@ class FileBlobs:
                 Path(draft).replace(path)
             finally:
                 Path(draft).unlink(missing_ok=True)
+            sync = sync_folder if self._unsynced is None else self._unsynced.add
             for folder in (path.parent, self._folder, self._folder.parent):
+                sync(folder)
+        return name
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator["FileBlobs"]:
+        """A view that syncs each folder once. Its blobs are durable only when the block ends."""
+        view = copy.copy(self)
+        view._unsynced = set()
+        yield view
+        with self._writing():
+            for folder in view._unsynced:
                 sync_folder(folder)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise StorageError(
                 f"Cannot write a blob to {self._folder}: {error.strerror}. Fix that, then resume."
             ) from None
-        return name
 
     def read(self, name: str) -> Iterator[bytes]:
         try:

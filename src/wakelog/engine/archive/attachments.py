@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,9 +15,11 @@ from wakelog.engine.record.recorder import Recorder
 from wakelog.model import events as ev
 from wakelog.model.errors import StorageError, WakelogError
 from wakelog.storage import evidence_files
+from wakelog.storage.interfaces import Storage
 from wakelog.storage.keys import key_path
 
 MAX_FILES = 100_000  # for one path or glob
+_BATCH_FILES = 1000  # which share the syncs of their folders
 
 # File times lag the clock by up to a tick of the kernel. So an attempt that names evidence waits
 # this long before it begins, and then files from before it and from during it cannot be confused.
@@ -39,22 +41,27 @@ class Attachments:
     def add_sources(
         self, sources: Iterable[Source], name: str | None = None, kind: ev.EvidenceKind = "trace"
     ) -> None:
+        files = self._find(sources, name)
+        while events := self._copy_batch(itertools.islice(files, _BATCH_FILES), kind):
+            for event in events:  # only now, or a power cut could leave an event without its blob
+                self._recorder.add(event)
+        self._commit()
+
+    def _find(self, sources: Iterable[Source], name: str | None) -> Iterator[Found]:
         excluded = {Path(self._storage.location).resolve(), key_path().resolve()}
         for source in sources:
             try:
                 files = find(source, name, excluded)
-                for found in itertools.islice(files, MAX_FILES):
-                    self._add_found(found, kind)
+                yield from itertools.islice(files, MAX_FILES)
                 why = next(files, None) and f"it has more than {MAX_FILES:,} files"
             except (OSError, ValueError) as error:  # such as a malformed glob
                 why = str(error)
             if why:
-                self._add_found(Found(name or source.pattern, None, why), kind)
-        self._commit()
+                yield Found(name or source.pattern, None, why)
 
     def add_file(self, file: BinaryIO, name: str, kind: ev.EvidenceKind = "trace") -> None:
         event = self._event(name, kind)
-        self._keep(file, event)
+        self._keep(self._storage, file, event)
         self._recorder.add(event)
         self._commit()
 
@@ -67,28 +74,45 @@ class Attachments:
             explicit=self.explicit,
         )
 
-    def _add_found(self, found: Found, kind: ev.EvidenceKind) -> None:
+    def _copy_batch(
+        self, files: Iterable[Found], kind: ev.EvidenceKind
+    ) -> list[ev.EvidenceAttached]:
+        try:
+            with evidence_files.batch(self._storage) as storage:
+                events = [self._copy(storage, found, kind) for found in files]
+        except StorageError as error:  # from the syncs at its end
+            for event in events:
+                if event.digest:
+                    _mark_unstored(event, error)
+        return events
+
+    def _copy(self, storage: Storage, found: Found, kind: ev.EvidenceKind) -> ev.EvidenceAttached:
         event = self._event(found.name, kind)
         event.late, event.missing = self._late, found.why_not
         if found.path:
             try:
                 with found.path.open("rb") as file:
                     event.stale = os.fstat(file.fileno()).st_mtime < self._began - TICK_SECONDS
-                    self._keep(file, event)
+                    self._keep(storage, file, event)
             except OSError as error:
                 event.missing = error.strerror
         event.missing = event.missing and ev.clipped(event.missing)
-        self._recorder.add(event)
+        return event
 
-    def _keep(self, file: BinaryIO, event: ev.EvidenceAttached) -> None:
+    def _keep(self, storage: Storage, file: BinaryIO, event: ev.EvidenceAttached) -> None:
         try:
-            evidence_files.keep(self._storage, self._recorder.log.run_id, file, event)
+            evidence_files.keep(storage, self._recorder.log.run_id, file, event)
         except StorageError as error:
-            event.size, event.missing = 0, ev.clipped(f"it could not be stored: {error}")
+            _mark_unstored(event, error)
 
     def _commit(self) -> None:
         with contextlib.suppress(WakelogError):  # the recorder keeps it, and the run stops on it
             self._recorder.flush()
+
+
+def _mark_unstored(event: ev.EvidenceAttached, error: StorageError) -> None:
+    event.digest = event.encrypted = None
+    event.size, event.missing = 0, ev.clipped(f"it could not be stored: {error}")
 
 
 class WorkflowEvidence:
