@@ -142,11 +142,9 @@ def test_a_doctored_report_fails_the_check(recovered, store):
 
 
 def test_a_report_on_files_is_checked_wherever_they_are_and_after_they_grow(project):
-    (
-        save("logs/a.jsonl", RECOVERED),
-        save("logs/notes.txt", "words"),
-        save("logs/b.xml", junit(a="")),
-    )
+    save("logs/a.jsonl", RECOVERED)
+    save("logs/notes.txt", "words")
+    save("logs/b.xml", junit(a=""))
     report = project.json("audit", "logs", "--store", "none")
     assert not Path("none").exists() and verdicts(report) == {"holds"}
     shutil.move("logs", "moved")

@@ -10,10 +10,10 @@ import time
 from collections.abc import Sequence
 from typing import IO, Any
 
-from wakelog.agents.workers import Output, rate_limited
+from wakelog.agents.workers import Output, pay
 from wakelog.audit.records import MAX_RECORD_BYTES, Record
-from wakelog.engine import processes, telemetry
-from wakelog.engine.calls.context import emit, spend
+from wakelog.engine import processes
+from wakelog.engine.calls.context import emit
 from wakelog.model.errors import Blocked, StepError
 from wakelog.model.secrets import mask
 
@@ -168,12 +168,7 @@ class CommandLineWorker:
             if line:
                 on_stdout(b"\n")
         finally:
-            spend(stream.usd, stream.input_tokens + stream.output_tokens)
-            used = {
-                "usage.input_tokens": stream.input_tokens,
-                "usage.output_tokens": stream.output_tokens,
-            }
-            telemetry.annotate(used | {"provider.name": stream.provider})
+            pay(stream.usd, stream.input_tokens, stream.output_tokens, stream.provider)
         if status or stream.answer is None:
             raise self._failure(stream, status, stderr.decode(errors="replace").strip())
         return output.read(stream.answer)
@@ -182,10 +177,11 @@ class CommandLineWorker:
         how = f"it exited with {status}" if status else "its output ended before its result"
         why = stream.failure or ": ".join(filter(None, [how, stderr]))
         message = f"{self.identity} failed: {why}"
-        if stream.retry_after is not None:
-            return rate_limited(message, stream.retry_after)
-        if _NEEDS_A_PERSON.search(why):
+        seconds = stream.retry_after
+        if seconds is None and _NEEDS_A_PERSON.search(why):
             return Blocked(f"{message.rstrip('.')}. Put that right, then resume")
-        if found := _TRY_AGAIN_IN.search(why):
-            return rate_limited(message, float(found[1]) / (1000 if found[2] else 1))
-        return StepError(message)
+        if seconds is None and (found := _TRY_AGAIN_IN.search(why)):
+            seconds = float(found[1]) / (1000 if found[2] else 1)
+        error = StepError(message)
+        error.retry_after = seconds  # type: ignore[attr-defined]  # which any step's retry heeds
+        return error

@@ -83,25 +83,25 @@ class WakelogSaver(base.BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[base.CheckpointTuple]:
-        place, end = (
-            config["configurable"] if config else {},
-            base.get_checkpoint_id(before) if before else None,
-        )
+        place = config["configurable"] if config else {}
+        end = base.get_checkpoint_id(before) if before else None
 
         def matches(saved: Checkpoint) -> bool:
-            (namespace, id), metadata = saved.key, filter and self.serde.loads_typed(saved.metadata)
+            namespace, id = saved.key
+            metadata = self.serde.loads_typed(saved.metadata) if filter else {}
             return (
                 place.get("checkpoint_ns") in (None, namespace)
                 and place.get("checkpoint_id") in (None, "", id)
                 and (not end or id < end)
-                and all(metadata.get(key) == value for key, value in (filter or {}).items())  # type: ignore[union-attr]
+                and all(metadata.get(key) == value for key, value in (filter or {}).items())
             )
 
         def found() -> Iterator[base.CheckpointTuple]:
-            named = "thread_id" in place and [
-                threads.current_id(self._storage, str(place["thread_id"]))
-            ]
-            for run_id in named or self._living():
+            if "thread_id" in place:
+                run_ids = [threads.current_id(self._storage, str(place["thread_id"]))]
+            else:
+                run_ids = self._living()
+            for run_id in run_ids:
                 with self._run(run_id) as thread:
                     keys = [key for key, saved in thread.checkpoints.items() if matches(saved)]
                 yield from (
@@ -190,10 +190,10 @@ class WakelogSaver(base.BaseCheckpointSaver[int]):
             self._add(target_id, partial(rebased, source.checkpoints[key]))
         for key, stored in source.writes.items():
             # Writes can arrive before their checkpoint does.
-            for (task, index), (path, channel, value) in (
-                stored.items() if key in keys or key not in source.checkpoints else ()
-            ):
-                self._add(target_id, lambda _: Writes(key, task, path, [(index, channel, value)]))  # noqa: B023
+            if key in keys or key not in source.checkpoints:
+                for (task, index), (path, channel, value) in stored.items():
+                    writes = Writes(key, task, path, [(index, channel, value)])
+                    self._add(target_id, lambda _: writes)  # noqa: B023
 
     def _atomically(self, work: Callable[[], None]) -> None:
         def afresh() -> None:
@@ -222,9 +222,8 @@ class WakelogSaver(base.BaseCheckpointSaver[int]):
 
         def move() -> None:
             with self._run(run_id) as thread:
-                if (
-                    keys := self._with_their_deltas(thread, choose(thread))
-                ) != thread.checkpoints.keys():
+                keys = self._with_their_deltas(thread, choose(thread))
+                if keys != thread.checkpoints.keys():
                     thread.delete()
                     self._copy(thread, keys, thread.thread_id or "")
 

@@ -86,11 +86,11 @@ def _account_for(response: ModelResponse) -> None:
 
 
 def _annotate(responses: list[ModelResponse]) -> None:
-    for last in responses[-1:]:
+    if responses:
         telemetry.annotate(
             {
-                "provider.name": last.provider_name,
-                "response.model": last.model_name,
+                "provider.name": responses[-1].provider_name,
+                "response.model": responses[-1].model_name,
                 "usage.input_tokens": sum(it.usage.input_tokens for it in responses),
                 "usage.output_tokens": sum(it.usage.output_tokens for it in responses),
             }

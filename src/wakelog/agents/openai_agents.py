@@ -14,12 +14,19 @@ import agents
 import openai
 from openai.types.responses import ResponseCompletedEvent
 from pydantic import BaseModel, TypeAdapter
-from pydantic_core import to_jsonable_python
 
-from wakelog.agents.recording import digest_of, inside_tool, recorded, refuse_inside_tool
+from wakelog.agents.recording import (
+    APPROVAL_OPTIONS,
+    digest_of,
+    inside_tool,
+    jsonable,
+    recorded,
+    refuse_inside_tool,
+)
+from wakelog.agents.workers import pay
 from wakelog.engine import telemetry
 from wakelog.engine.calls.approvals import approval
-from wakelog.engine.calls.context import in_workflow, report, spend
+from wakelog.engine.calls.context import in_workflow, report
 from wakelog.model import clock
 from wakelog.model.errors import (
     Blocked,
@@ -31,11 +38,17 @@ from wakelog.model.errors import (
     summarize,
 )
 
-_APPROVAL_OPTIONS = ("role", "valid_for")
 _PASSING = (openai.RateLimitError, openai.InternalServerError, openai.APIConnectionError, StepError)
+_RUN_HERE = (
+    agents.ComputerTool,
+    agents.LocalShellTool,
+    agents.ShellTool,
+    agents.ApplyPatchTool,
+    agents.CustomTool,
+)
+_DATA = (str, int, float, list, tuple, dict, BaseModel, type(None))
+_PARAMETERS = list(inspect.signature(agents.Model.get_response).parameters)[1:]
 _RESPONSE = TypeAdapter(agents.ModelResponse)
-
-_plain = partial(to_jsonable_python, bytes_mode="base64", fallback=lambda it: type(it).__name__)
 
 
 def durable(
@@ -82,7 +95,8 @@ def durable(
     unmet = set(options)
     made = copy_of(agent)
     names = {tool.name for original, _ in copies.values() for tool in original.tools}
-    for name in sorted(unmet - names):  # or a slip of the pen would drop a `once`
+    if unknown := unmet - names:  # or a slip of the pen would drop a `once`
+        name = min(unknown)
         raise UsageError(f'Agent {agent.name} has no tool "{name}".{did_you_mean(name, names)}')
     return made
 
@@ -113,7 +127,7 @@ class _Model(agents.Model):
             [it.tool_name for it in given["handoffs"]],
             schema and not schema.is_plain_text() and schema.json_schema(),
         ]
-        name, digest = f"{self._agent}.{kind}", digest_of(_plain(request))
+        name, digest = f"{self._agent}.{kind}", digest_of(jsonable(request))
         return recorded(name, digest, work, retries=self._retries, retry_on=_PASSING, backoff=1)
 
     async def get_response(self, *args: Any, **kwargs: Any) -> agents.ModelResponse:
@@ -164,12 +178,7 @@ class _Model(agents.Model):
 
     def _pay(self, usage: Any) -> None:
         if usage:
-            spend(_price(self.model, usage), usage.input_tokens + usage.output_tokens)
-            used = {
-                "usage.input_tokens": usage.input_tokens,
-                "usage.output_tokens": usage.output_tokens,
-            }
-            telemetry.annotate(used)
+            pay(_price(self.model, usage), usage.input_tokens, usage.output_tokens)
 
 
 def _price(model: object, usage: Any) -> float:
@@ -187,9 +196,6 @@ def _price(model: object, usage: Any) -> float:
 
 def _named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-
-
-_PARAMETERS = list(inspect.signature(agents.Model.get_response).parameters)[1:]
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -212,9 +218,9 @@ def _tool(original: Any, given: Mapping[str, Any] | Literal[False]) -> Any:
     inner, options = original._agent_instance, given or {}
     if inner and not isinstance(inner.model, _Model):
         raise UsageError(f"The tool {original.name} is an agent. Use durable(agent).as_tool(...).")
-    is_inline = given is False or (inner is not None and not options.keys() - _APPROVAL_OPTIONS)
-    step_options = {k: v for k, v in options.items() if k not in _APPROVAL_OPTIONS}
-    approval_options = {k: v for k, v in options.items() if k in _APPROVAL_OPTIONS}
+    is_inline = given is False or (inner is not None and not options.keys() - APPROVAL_OPTIONS)
+    step_options = {k: v for k, v in options.items() if k not in APPROVAL_OPTIONS}
+    approval_options = {k: v for k, v in options.items() if k in APPROVAL_OPTIONS}
 
     watched = _reporting_errors(original)
 
@@ -229,22 +235,22 @@ def _tool(original: Any, given: Mapping[str, Any] | Literal[False]) -> Any:
         return is_needed
 
     async def invoke(context: agents.tool_context.ToolContext[Any], text: str) -> Any:
-        async def run(tool: agents.FunctionTool) -> Any:
+        async def run() -> Any:
             return await agents.tool.invoke_function_tool(
-                function_tool=tool, context=context, arguments=text
+                function_tool=watched, context=context, arguments=text
             )
 
         async def work() -> Any:
             named = {"tool.name": original.name, "tool.call.id": context.tool_call_id}
             telemetry.annotate(named | {"operation.name": "execute_tool"})
             inside_tool.set(True)
-            result = await run(watched)
+            result = await run()
             is_data = isinstance(result, _DATA) or dataclasses.is_dataclass(result)
             return result if is_data else str(result)  # which is all that the model would get
 
         arguments = _parsed(text)
         request = {"id": context.tool_call_id, "args": arguments}
-        call: Callable[[], Awaitable[Any]] = partial(run, watched)
+        call: Callable[[], Awaitable[Any]] = run
         if not is_inline:
             call = partial(recorded, original.name, request, work, **step_options)
         is_unclear = original.needs_approval and not isinstance(arguments, dict)
@@ -260,10 +266,8 @@ def _tool(original: Any, given: Mapping[str, Any] | Literal[False]) -> Any:
             return f"The call was not allowed: {error}"
 
     made = copy.copy(original)
-    made.on_invoke_tool, made.needs_approval = (
-        invoke,
-        bool(original.needs_approval) and asks_the_sdk,
-    )
+    made.on_invoke_tool = invoke
+    made.needs_approval = bool(original.needs_approval) and asks_the_sdk
     made.timeout_seconds = None  # the original applies it inside the step, and not to the approval
     return made
 
@@ -285,16 +289,6 @@ def _reporting_errors(original: agents.FunctionTool) -> agents.FunctionTool:
         return answer
 
     return agents.tool.set_function_tool_failure_error_function(copy.copy(original), on_failure)
-
-
-_RUN_HERE = (
-    agents.ComputerTool,
-    agents.LocalShellTool,
-    agents.ShellTool,
-    agents.ApplyPatchTool,
-    agents.CustomTool,
-)
-_DATA = (str, int, float, list, tuple, dict, BaseModel, type(None))
 
 
 def _parsed(text: str) -> Any:

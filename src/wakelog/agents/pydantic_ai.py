@@ -12,12 +12,19 @@ from pydantic_ai import Agent, RunContext, durable_exec, exceptions, messages
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT, DeferredToolRequests, DeferredToolResults
-from pydantic_core import to_jsonable_python
 
-from wakelog.agents.recording import digest_of, inside_tool, recorded, refuse_inside_tool
+from wakelog.agents.recording import (
+    APPROVAL_OPTIONS,
+    digest_of,
+    inside_tool,
+    jsonable,
+    recorded,
+    refuse_inside_tool,
+)
+from wakelog.agents.workers import pay
 from wakelog.engine import telemetry
 from wakelog.engine.calls.approvals import approval
-from wakelog.engine.calls.context import in_workflow, report, spend
+from wakelog.engine.calls.context import in_workflow, report
 from wakelog.engine.calls.timers import sleep
 from wakelog.model.errors import Expired, Rejected
 
@@ -26,7 +33,6 @@ _Options = dict[str, Any]
 _KEY = "wakelog"  # in a tool's metadata
 _OUTCOME = "pydantic_ai"  # marks a recorded result as Pydantic AI's own account of a tool call
 _RUN_INLINE = 'metadata={"wakelog": False}'
-_APPROVAL_OPTIONS = ("role", "valid_for")
 # What the model reads of a part. Timestamps and ids differ on every replay.
 _PART_FIELDS = ("part_kind", "tool_name", "content", "args")
 _PASSING = (
@@ -39,8 +45,6 @@ _PASSING = (
 _THREADS = ThreadPoolExecutor(64, "wakelog-pydantic-ai")
 
 _RESPONSE = TypeAdapter(messages.ModelResponse)
-
-_plain = partial(to_jsonable_python, bytes_mode="base64", fallback=lambda it: type(it).__name__)
 
 
 class _Backend(durable_exec.JournalCallableOperationBackend[_Options]):
@@ -76,8 +80,8 @@ class _Backend(durable_exec.JournalCallableOperationBackend[_Options]):
             case durable_exec.ModelRequestId():
                 request = _model_request(operation_id.model_name, *cache_key[1:4])
             case durable_exec.ToolsetCallToolId() | durable_exec.ToolsetValidateToolArgumentsId():
-                request = {"tool": cache_key[0], "args": _plain(cache_key[1])}
-        options = {key: value for key, value in config.items() if key not in _APPROVAL_OPTIONS}
+                request = {"tool": cache_key[0], "args": jsonable(cache_key[1])}
+        options = {key: value for key, value in config.items() if key not in APPROVAL_OPTIONS}
         try:
             if isinstance(operation_id, durable_exec.ToolsetCallToolId):
                 return _as_outcome(await recorded(cache_key[0], request, work, **options))
@@ -100,21 +104,15 @@ def _model_request(model: str, history: list[Any], settings: Any, parameters: An
         ),
         parameters.output_object and parameters.output_object.json_schema,
     ]
-    return digest_of(_plain([said, setting]))
+    return digest_of(jsonable([said, setting]))
 
 
 def _pay_for(response: messages.ModelResponse) -> None:
-    read, written, usd = (
-        response.usage.input_tokens,
-        response.usage.output_tokens,
-        response.usage.cost,
-    )
+    usage, usd = response.usage, response.usage.cost
     if usd is None and response.model_name:  # Pydantic AI prices it only after the step
         with contextlib.suppress(LookupError, ValueError):  # such as a local model
             usd = response.cost().total_price
-    spend(float(usd or 0), read + written)
-    used = {"usage.input_tokens": read, "usage.output_tokens": written}
-    telemetry.annotate(used | {"provider.name": response.provider_name})
+    pay(float(usd or 0), usage.input_tokens, usage.output_tokens, response.provider_name)
 
 
 def _as_recorded(outcome: Any) -> object:
@@ -128,7 +126,7 @@ def _as_outcome(result: Any) -> object:
     """A result that a person or a `reconcile` gave is what the tool would have returned."""
     if isinstance(result, dict) and _OUTCOME in result:
         return result[_OUTCOME]
-    return {"kind": "tool_return", "result": _plain(result)}
+    return {"kind": "tool_return", "result": jsonable(result)}
 
 
 @dataclass(init=False)
@@ -218,9 +216,9 @@ class WakelogDurability(durable_exec.BaseDurabilityCapability[AgentDepsT]):
             refuse_inside_tool(call.tool_name, _RUN_INLINE)
         if ctx.tool_call_metadata != {_KEY: "ask"}:
             return await execute()
-        options = {k: v for k, v in _options_of(tool_def).items() if k in _APPROVAL_OPTIONS}
+        options = {k: v for k, v in _options_of(tool_def).items() if k in APPROVAL_OPTIONS}
         try:
-            async with approval(call.tool_name, payload=_plain(args), **options):
+            async with approval(call.tool_name, payload=jsonable(args), **options):
                 return await execute()
         except (Rejected, Expired) as error:
             raise exceptions.ToolFailed(f"The call was not allowed: {error}") from None

@@ -3,13 +3,20 @@
 import json
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
+from functools import partial
 from hashlib import sha256
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from wakelog.engine.calls.step_definition import step
 from wakelog.engine.workflow.guard import unguarded
 from wakelog.model.errors import UsageError
 from wakelog.model.names import MAX_NAME_LENGTH
+
+APPROVAL_OPTIONS = ("role", "valid_for")  # of a tool's options; the others are its step's
+
+jsonable = partial(to_jsonable_python, bytes_mode="base64", fallback=lambda it: type(it).__name__)
 
 # True while a tool runs as a step. An agent that the tool runs cannot make calls of its own.
 inside_tool = ContextVar("wakelog_inside_tool", default=False)

@@ -3,7 +3,9 @@
 import re
 from typing import IO, Any, Protocol
 
-from wakelog.model.errors import Refusal, StepError, UsageError
+from wakelog.engine import telemetry
+from wakelog.engine.calls.context import spend
+from wakelog.model.errors import Refusal, UsageError
 
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL)
 
@@ -52,7 +54,8 @@ class Worker(Protocol):
         """One attempt. It writes its trace as it goes, and reports what it spends."""
 
 
-def rate_limited(message: str, seconds: float | None) -> StepError:
-    error = StepError(message)
-    error.retry_after = seconds  # type: ignore[attr-defined]  # which any step's retry heeds
-    return error
+def pay(usd: float, input_tokens: int, output_tokens: int, provider: str | None = None) -> None:
+    """Count an attempt's usage against the budget, and put it on the attempt's span."""
+    spend(usd, input_tokens + output_tokens)
+    used = {"usage.input_tokens": input_tokens, "usage.output_tokens": output_tokens}
+    telemetry.annotate(used | {"provider.name": provider})

@@ -37,12 +37,10 @@ def walk(given: Path, passed_over: list[str]) -> Iterator[Path]:
     if given.is_file():
         yield given
         return
+    if not given.exists():
+        raise NotFound(f"There is no file or folder {given}.")
     if not given.is_dir():
-        raise (
-            UsageError(f"{given} is not a regular file. Save what it gives, and audit that.")
-            if given.exists()
-            else NotFound(f"There is no file or folder {given}.")
-        )
+        raise UsageError(f"{given} is not a regular file. Save what it gives, and audit that.")
 
     def note_unlisted(error: OSError) -> None:
         passed_over.append(error.filename)

@@ -100,18 +100,16 @@ class _Walk:
                 for call in event.calls:
                     self._blocked.pop(call, None)
             case ev.ProbeDiffered():
-                message = "what it watches changed while the run was not looking"
-                self._add("drift", message, *[("drift", event.call)] * event.blocks)
-                self._blocked |= {event.call: None} if event.blocks else {}
+                found = self._add("drift", "what it watches changed while the run was not looking")
+                if event.blocks:
+                    self._open["drift", event.call].append(found)
+                    self._blocked[event.call] = None
             case ev.ProbeTaken() if ("drift", event.call) in self._open:
                 self._settle(("drift", event.call), "the run went on from a new look")
                 self._blocked.pop(event.call, None)
             case ev.ApprovalAnswered(granted=True):
-                key, how = (
-                    self._request(event.call),
-                    f"{event.by} approved it later",
-                )
-                self._settle(key, how, "approved-later")
+                how = f"{event.by} approved it later"
+                self._settle(self._request(event.call), how, "approved-later")
             case ev.ApprovalAnswered() | ev.ApprovalRevoked() | ev.ApprovalExpired():
                 self._not_allowed(event)
             case ev.CommandExited() if event.returncode:

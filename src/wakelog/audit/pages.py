@@ -105,10 +105,8 @@ def _timeline(audit: Audit) -> Iterator[str]:
 
 
 def html(audit: Audit) -> str:
-    title, facts = (
-        _h(wording.title(audit)),
-        [wording.counts(audit), f"made {clock.stamp(audit.made_at)}"],
-    )
+    title = _h(wording.title(audit))
+    facts = [wording.counts(audit), f"made {clock.stamp(audit.made_at)}"]
     parts = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '

@@ -50,7 +50,8 @@ class Tokens:
     ) -> str:
         """Gives the secret, which cannot be shown again. Registers the person if they are new."""
         given = {rights} if isinstance(rights, str) else set(rights)
-        for right in sorted(given - {*RIGHTS, "all"}) or [""] * (not given):
+        if (unknown := given - {*RIGHTS, "all"}) or not given:
+            right = min(unknown, default="")
             raise UsageError(
                 f'There is no right "{right}".{did_you_mean(right, RIGHTS)} '
                 f"There is: {', '.join(RIGHTS)}, all."

@@ -1,1 +1,1 @@
-"""Proof of what was recorded: verification, seals and bundles."""
+"""What runs leave behind: files, published values and commits, with the proof of the record."""

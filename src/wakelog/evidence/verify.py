@@ -84,11 +84,9 @@ def check_run(storage: Storage, run_id: str, checked_blobs: set[str]) -> int:
             if journal.row(run_id) is None and journal.tombstone(run_id):
                 return 0
             if not any(isinstance(e, ev.RunPruned) for e in reader.events_after(reader.head.seq)):
-                raise (
-                    Tampered(f"Run {run_id} lacks a payload.")
-                    if isinstance(error, Pruned)
-                    else error
-                ) from None
+                if isinstance(error, Pruned):
+                    raise Tampered(f"Run {run_id} lacks a payload.") from None
+                raise
 
 
 def _check_run(reader: Appender, checked_blobs: set[str]) -> int:
@@ -225,8 +223,8 @@ def _check_tombstones(settings: Settings) -> int:
             raise Tampered(
                 f"The tombstones of event {event.seq} of the store's chain have changed."
             )
-    for first, *_ in by_prune.values():
-        raise Tampered(f"Run {first.id} has a tombstone, but no prune made it.")
+    if unvouched := next(iter(by_prune.values()), None):
+        raise Tampered(f"Run {unvouched[0].id} has a tombstone, but no prune made it.")
     return len(tombstones)
 
 

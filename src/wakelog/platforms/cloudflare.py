@@ -150,9 +150,8 @@ def _result(status: int, body: bytes) -> Any:
     if status == HTTPStatus.OK and envelope.success:
         return envelope.result
     errors = envelope.errors or []
-    is_missing = status == HTTPStatus.NOT_FOUND and {it.code for it in errors} == {
-        _NO_SUCH_INSTANCE
-    }
+    codes = {it.code for it in errors}
+    is_missing = status == HTTPStatus.NOT_FOUND and codes == {_NO_SUCH_INSTANCE}
     said = printable("; ".join(f"{it.message} ({it.code:.0f})" for it in errors))
     kind = _NoSuchInstance if is_missing else PollError
     raise kind(f"Cloudflare answered HTTP {status}: {said or 'no reason given'}.")

@@ -52,11 +52,8 @@ class CodexExec:
             trace.problem("agent_error", "the agent", item.get("message"))
         if kind not in _CALLS:
             return
-        id, status, code = (
-            (self._threads, item["id"]),
-            item.get("status"),
-            int(item.get("exit_code") or 0),
-        )
+        id = self._threads, item["id"]
+        status, code = item.get("status"), int(item.get("exit_code") or 0)
         trace.call(id, str(item.get("tool") or kind), _target(item))
         if kind == "collab_tool_call":
             for thread in item.get("receiver_thread_ids") or ():

@@ -39,10 +39,8 @@ class Otlp:
     def _span(self, span: Record, path: str) -> None:
         trace, attributes = self._trace, _attributes(span)
         trace.count("spans")
-        operation, tool = (
-            attributes.get("gen_ai.operation.name"),
-            attributes.get("gen_ai.tool.name"),
-        )
+        operation = attributes.get("gen_ai.operation.name")
+        tool = attributes.get("gen_ai.tool.name")
         self._is_genai |= bool(operation or tool)
         name, error = str(span.get("name")), _error(span, attributes)
         if operation == "execute_tool" or (tool and not operation):
