@@ -115,7 +115,8 @@ def test_a_batch_syncs_each_folder_once_and_before_its_events_commit(store, monk
 
 
 @pytest.mark.own_store
-def test_a_failed_sync_costs_the_files_of_its_batch_alone(store, monkeypatch):
+@pytest.mark.parametrize(("limit", "amount"), [("_BATCH_FILES", 2), ("_BATCH_BYTES", 1)])
+def test_a_failed_sync_costs_the_files_of_its_batch_alone(store, monkeypatch, limit, amount):
     def sync(_):
         if failures:
             raise failures.pop()
@@ -123,11 +124,23 @@ def test_a_failed_sync_costs_the_files_of_its_batch_alone(store, monkeypatch):
     failures = [OSError(errno.EIO, "Input/output error")]
     write({"a": b"a", "c": b"c"})
     monkeypatch.setattr("wakelog.storage.files.sync_folder", sync)
-    monkeypatch.setattr(attachments, "_BATCH_FILES", 2)
+    monkeypatch.setattr(attachments, limit, amount)
     assert run_step(store, lambda: 7, evidence=["a", "b", "c"]).result == 7
     assert [file.state for file in store.evidence("r")] == ["missing", "missing", "kept"]
     assert "Input/output error" in listed(store)["a"] and listed(store)["b"] == "no such file"
     assert store.verify().ok
+
+
+@pytest.mark.own_store
+def test_a_batch_that_cannot_be_claimed_leaves_no_file(store, monkeypatch):
+    def claim(*_):
+        raise wakelog.StorageError("the disk is full")
+
+    write({"out/a": b"a", "out/b": b"b"})
+    monkeypatch.setattr(type(store._storage.journal.cleanup), "claim", claim)
+    assert run_step(store, lambda: 7, evidence="out").result == 7
+    assert set(listed(store).values()) == {"it could not be stored: the disk is full"}
+    assert not list(Path(store.location, "blobs").iterdir())
 
 
 def test_links_out_are_not_followed(store, tmp_path_factory):

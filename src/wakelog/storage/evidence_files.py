@@ -63,7 +63,7 @@ class _Content:
 def batch(storage: Storage) -> Iterator[Storage]:
     """For keeping many files. No event may name one of them until the block has ended well."""
     if isinstance(storage.blobs, FileBlobs):  # a server has no folders to sync
-        with storage.blobs.batch() as blobs:
+        with storage.blobs.batch(storage.journal.atomically) as blobs:
             yield storage._replace(blobs=blobs)
     else:
         yield storage

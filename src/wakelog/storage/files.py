@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, BinaryIO, TextIO
+from typing import IO, BinaryIO, NamedTuple, TextIO
 
 from wakelog.model.errors import StorageError, UsageError
 from wakelog.storage.interfaces import CHUNK_BYTES
+
+_Atomically = Callable[[Callable[[], None]], None]
 
 _DRAFT = "new-"
 _DRAFT_SECONDS = 3600  # untouched for this long, its writer is taken for dead
@@ -96,37 +98,75 @@ def exclusively(path: Path) -> Iterator[int]:
         os.close(handle)
 
 
+class _Draft(NamedTuple):
+    path: Path
+    name: str
+    claim: Callable[[str], None]
+
+
 class FileBlobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._unsynced: set[Path] | None = None  # the folders that a batch has yet to sync
+        self._batch: list[_Draft] | None = None
 
     def put(self, chunks: Iterable[bytes], claim: Callable[[str], None]) -> str:
+        if self._batch is not None:
+            return self._draft(chunks, claim, self._batch)
+        with self._placing(lambda work: work()) as drafts:
+            return self._draft(chunks, claim, drafts)
+
+    @contextlib.contextmanager
+    def batch(self, atomically: _Atomically) -> Iterator["FileBlobs"]:
+        """A view whose blobs are put in place when the block ends, and are durable only then.
+
+        Their claims share one transaction, and each folder is synced once.
+        """
+        view = copy.copy(self)
+        with self._placing(atomically) as view._batch:
+            yield view
+
+    @contextlib.contextmanager
+    def _placing(self, atomically: _Atomically) -> Iterator[list[_Draft]]:
+        drafts: list[_Draft] = []
+
+        def claim_all() -> None:
+            for draft in drafts:
+                draft.claim(draft.name)
+
+        try:
+            yield drafts
+            if drafts:
+                atomically(claim_all)  # first, or a prune could delete one that is not named yet
+                self._place(drafts)
+        except BaseException:
+            for draft in drafts:
+                with contextlib.suppress(OSError):
+                    draft.path.unlink()
+            raise
+
+    def _draft(
+        self, chunks: Iterable[bytes], claim: Callable[[str], None], drafts: list[_Draft]
+    ) -> str:
         with self._writing():
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            handle, draft = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
+            handle, path = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
             try:
                 with os.fdopen(handle, "wb") as file:
                     name = write_synced(chunks, file)
-                claim(name)
-                path = self.path(name)
-                path.parent.mkdir(mode=0o700, exist_ok=True)
-                Path(draft).replace(path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
-            sync = sync_folder if self._unsynced is None else self._unsynced.add
-            for folder in (path.parent, self._folder, self._folder.parent):
-                sync(folder)
+            except BaseException:
+                Path(path).unlink(missing_ok=True)
+                raise
+        drafts.append(_Draft(Path(path), name, claim))
         return name
 
-    @contextlib.contextmanager
-    def batch(self) -> Iterator["FileBlobs"]:
-        """A view that syncs each folder once. Its blobs are durable only when the block ends."""
-        view = copy.copy(self)
-        view._unsynced = set()
-        yield view
+    def _place(self, drafts: list[_Draft]) -> None:
+        folders = {self.path(draft.name).parent for draft in drafts}
         with self._writing():
-            for folder in view._unsynced:
+            for folder in folders:
+                folder.mkdir(mode=0o700, exist_ok=True)
+            for draft in drafts:
+                draft.path.replace(self.path(draft.name))
+            for folder in (*folders, self._folder, self._folder.parent):
                 sync_folder(folder)
 
     @contextlib.contextmanager

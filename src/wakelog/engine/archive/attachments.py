@@ -19,7 +19,8 @@ from wakelog.storage.interfaces import Storage
 from wakelog.storage.keys import key_path
 
 MAX_FILES = 100_000  # for one path or glob
-_BATCH_FILES = 1000  # which share the syncs of their folders
+# A batch shares its syncs. Until it ends, its files are drafts that nothing records.
+_BATCH_FILES, _BATCH_BYTES = 1000, 64 << 20
 
 # File times lag the clock by up to a tick of the kernel. So an attempt that names evidence waits
 # this long before it begins, and then files from before it and from during it cannot be confused.
@@ -42,7 +43,7 @@ class Attachments:
         self, sources: Iterable[Source], name: str | None = None, kind: ev.EvidenceKind = "trace"
     ) -> None:
         files = self._find(sources, name)
-        while events := self._copy_batch(itertools.islice(files, _BATCH_FILES), kind):
+        while events := self._copy_batch(files, kind):
             for event in events:  # only now, or a power cut could leave an event without its blob
                 self._recorder.add(event)
         self._commit()
@@ -75,12 +76,16 @@ class Attachments:
         )
 
     def _copy_batch(
-        self, files: Iterable[Found], kind: ev.EvidenceKind
+        self, files: Iterator[Found], kind: ev.EvidenceKind
     ) -> list[ev.EvidenceAttached]:
+        events, size = [], 0
         try:
             with evidence_files.batch(self._storage) as storage:
-                events = [self._copy(storage, found, kind) for found in files]
-        except StorageError as error:  # from the syncs at its end
+                for found in itertools.islice(files, _BATCH_FILES):
+                    events.append(self._copy(storage, found, kind))
+                    if (size := size + events[-1].size) >= _BATCH_BYTES:
+                        break
+        except StorageError as error:  # from putting them in place
             for event in events:
                 if event.digest:
                     _mark_unstored(event, error)
