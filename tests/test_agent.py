@@ -158,6 +158,19 @@ def test_a_limit_that_resets_later_is_waited_for_without_a_process(store, stand_
     assert store.resume("r").result == "done"
 
 
+@pytest.mark.parametrize(
+    "words", ["try again in 6m0s.", "try again in 6 minutes", "Retry-After: 360, or so"]
+)
+def test_a_wait_that_an_error_asks_for_is_read_in_its_own_units(store, stand_in, later, words):
+    failed = {"type": "turn.failed", "error": {"message": f"Rate limit reached: {words}"}}
+    stand_in.replays("codex", codex("", failed), codex("done"))
+    assert ask(store, using="codex").status == "waiting"
+    later(minutes=2)
+    assert store.resume("r").status == "waiting"
+    later(minutes=7)
+    assert store.resume("r").result == "done"
+
+
 def test_a_missing_program_or_key_names_its_cure_and_the_run_resumes(
     store, stand_in, server, monkeypatch
 ):

@@ -14,7 +14,8 @@ from wakelog.agents.workers import Output, pay
 from wakelog.audit.records import MAX_RECORD_BYTES, Record
 from wakelog.engine import processes
 from wakelog.engine.calls.context import emit
-from wakelog.model.errors import Blocked, StepError
+from wakelog.model.durations import to_seconds
+from wakelog.model.errors import Blocked, StepError, UsageError
 from wakelog.model.secrets import mask
 
 _PROGRESS_LENGTH = 200
@@ -24,8 +25,10 @@ _NEEDS_A_PERSON = re.compile(
     r"|trusted directory",
     re.IGNORECASE,
 )
+_NUMBER = r"\d+(?:\.\d+)?"
+_UNIT = r"(?:ms|[smhd]|(?:sec|second|min|minute|hour|day)s?)(?![a-z])"
 _TRY_AGAIN_IN = re.compile(
-    r"(?:try again in|retry[- ]after:?) (\d+(?:\.\d+)?) ?(ms)?", re.IGNORECASE
+    rf"(?:try again in|retry[- ]after:?) ((?:{_NUMBER} ?{_UNIT} ?)+|{_NUMBER})", re.IGNORECASE
 )
 
 
@@ -181,7 +184,8 @@ class CommandLineWorker:
         if seconds is None and _NEEDS_A_PERSON.search(why):
             return Blocked(f"{message.rstrip('.')}. Put that right, then resume")
         if seconds is None and (found := _TRY_AGAIN_IN.search(why)):
-            seconds = float(found[1]) / (1000 if found[2] else 1)
+            with contextlib.suppress(UsageError):  # over a hundred years
+                seconds = to_seconds(found[1], "The wait")
         error = StepError(message)
         error.retry_after = seconds  # type: ignore[attr-defined]  # which any step's retry heeds
         return error
