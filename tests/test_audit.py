@@ -155,6 +155,16 @@ def test_a_report_on_files_is_checked_wherever_they_are_and_after_they_grow(proj
     assert "no file or folder" in project.cli("audit", "typo", status=2).err
 
 
+def test_checking_moved_files_looks_at_each_a_few_times(project, monkeypatch):
+    for number in range(100):
+        save(f"logs/{number}.xml", junit(**{f"test{number}": ""}))
+    report = wakelog.audit_files("logs").to_json()
+    shutil.move("logs", "moved")
+    looks, stat = [], Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **more: looks.append(1) or stat(path, **more))
+    assert verdicts(report, files=["moved"]) == {"holds"} and len(looks) < 1000
+
+
 def run_step(store, run_id, function, **options):
     step = wakelog.step(name="work", **options)(function)
 

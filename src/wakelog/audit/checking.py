@@ -1,6 +1,6 @@
 """Deriving a report's claims again from the evidence."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +16,7 @@ from wakelog.audit.report import Audit, joined
 from wakelog.audit.runs import RERUN_RULE, RunAuditor, outcome_of
 from wakelog.model.errors import Pruned, UsageError
 from wakelog.model.secrets import MASK, learn_from_environment
+from wakelog.storage.files import size_of_file
 from wakelog.storage.interfaces import Storage
 
 Verdict = Literal["holds", "false", "omitted", "uncheckable"]
@@ -103,14 +104,15 @@ class _Gone:
 
 
 def _read_again(report: Audit, elsewhere: list[Path], gone: _Gone, result: AuditCheck) -> Audit:
-    by_name: dict[str, list[Path]] = {}
-    others = [file for path in elsewhere for file in files.walk(path, [])]
-    for path in others:
-        by_name.setdefault(path.name, []).append(path)
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    by_size: dict[int, list[Path]] = defaultdict(list)
+    for path in (file for given in elsewhere for file in files.walk(given, [])):
+        by_name[path.name].append(path)
+        by_size[size_of_file(path)].append(path)
     readings, covered = [], {it.digest for it in report.coverage if not it.run_id}
     for file in report.files:
-        alike = (path for path in others if path.stat().st_size == file.size)
-        places = Path(file.path), Path(file.name), *by_name.get(Path(file.path).name, ()), *alike
+        recorded = Path(file.path)
+        places = recorded, Path(file.name), *by_name[recorded.name], *by_size[file.size]
         if place := next((path for path in places if _is_the_file(path, file)), None):
             found = reading.read(partial(files.chunks, place, file.size), file.name, file.digest)
             readings.append(found or files.picture(file))
