@@ -142,11 +142,9 @@ def test_a_doctored_report_fails_the_check(recovered, store):
 
 
 def test_a_report_on_files_is_checked_wherever_they_are_and_after_they_grow(project):
-    (
-        save("logs/a.jsonl", RECOVERED),
-        save("logs/notes.txt", "words"),
-        save("logs/b.xml", junit(a="")),
-    )
+    save("logs/a.jsonl", RECOVERED)
+    save("logs/notes.txt", "words")
+    save("logs/b.xml", junit(a=""))
     report = project.json("audit", "logs", "--store", "none")
     assert not Path("none").exists() and verdicts(report) == {"holds"}
     shutil.move("logs", "moved")
@@ -155,6 +153,16 @@ def test_a_report_on_files_is_checked_wherever_they_are_and_after_they_grow(proj
     assert verdicts(report, files=["moved"]) == {"holds"}
     assert "omitted" in verdicts(report | {"findings": []}, files=["moved"])
     assert "no file or folder" in project.cli("audit", "typo", status=2).err
+
+
+def test_checking_moved_files_looks_at_each_a_few_times(project, monkeypatch):
+    for number in range(100):
+        save(f"logs/{number}.xml", junit(**{f"test{number}": ""}))
+    report = wakelog.audit_files("logs").to_json()
+    shutil.move("logs", "moved")
+    looks, stat = [], Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **more: looks.append(1) or stat(path, **more))
+    assert verdicts(report, files=["moved"]) == {"holds"} and len(looks) < 1000
 
 
 def run_step(store, run_id, function, **options):
