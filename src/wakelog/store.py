@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import os
 import time
@@ -269,7 +268,7 @@ class Store:
         expiry.count_from(self._storage, ended)
         serve = partial(self._serve_alarm, log.run_id)
         if intent.shares_loop:
-            threads.unwrap(await threads.start(asyncio.get_running_loop(), serve))
+            await threads.run(serve)
         else:
             serve()
         return ended

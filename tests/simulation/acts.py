@@ -49,8 +49,9 @@ def work(world, store):
     if "errand0" in world.oracle.runs:
         options = {"name": "tick", "queue": "narrow", "catch_up": 10, "overlap": "allow"}
         ticks.append(wakelog.Schedule(flows.errand, "* * * * * *", **options))
-        world.clock.sleep(max(0, 0.9 - world.clock.wall % 1))  # so that the shift meets a firing
     worker = wakelog.Worker(store, flows.main, *children, *ticks)
+    if ticks:  # a new firing, or one that the last worker may have made already
+        world.clock.sleep(world.process.dice.choice([0, 1]))
 
     async def shift():
         asyncio.get_running_loop().call_later(0.25, worker.stop)

@@ -46,6 +46,7 @@ class Process:
     keeps: bool  # it runs under on_edit="keep"
     may_lapse: bool = False  # its leases may have run out
     may_lose: bool = False  # it has an excuse for events that never reached the journal
+    may_let_go: bool = False  # of a run, and be unable to say so in the journal
     lost_runs: set = field(default_factory=set)
     asks: dict = field(default_factory=dict)
     starts: dict = field(default_factory=dict)  # committed, by step, and yet to be acted on
@@ -135,7 +136,10 @@ class Oracle:
         self.counts[what] += 1
 
     def _on_disk_full(self):
-        self._process.may_lose = True
+        self._process.may_lose = self._process.may_let_go = True
+
+    def _on_reply_lost(self):
+        self._process.may_let_go = True
 
     def _on_time_skipped(self):
         for process in self._stack:
@@ -287,7 +291,9 @@ class Oracle:
         self.check("five deaths", run.deaths < 5, f"it started again after {run.deaths} deaths")
         if run.queue == "narrow":
             owners = (other.owner for other in self.runs.values() if other.queue == run.queue)
-            is_full = any(self._is_alive(owner) and not owner.may_lapse for owner in owners)
+            is_full = any(
+                self._is_alive(it) and not (it.may_lapse or it.may_let_go) for it in owners
+            )
             self.check("queue limits", not is_full, "a second run began in a queue for one")
         run.owner, run.status = self._process, "running"
         if run is self.runs.get("main"):

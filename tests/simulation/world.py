@@ -178,6 +178,7 @@ class World:
                 process.is_dead = True
                 raise Killed
             case "lost reply":
+                self.note("reply_lost")
                 raise wakelog.StorageError("The simulated reply was lost.")
             case "full disk":
                 self.note("disk_full")

@@ -101,7 +101,7 @@ async def _attempt(worker: Worker, prompt: str, output: Output) -> Any:
         try:
             return await worker.work(prompt, output, trace)
         finally:
-            threads.unwrap(await threads.start(asyncio.get_running_loop(), partial(_keep, trace)))
+            await threads.run(partial(_keep, trace))
 
 
 def _keep(trace: BinaryIO) -> None:

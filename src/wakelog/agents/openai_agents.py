@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, Literal
 
@@ -27,7 +26,7 @@ from wakelog.agents.workers import pay
 from wakelog.engine import telemetry
 from wakelog.engine.calls.approvals import approval
 from wakelog.engine.calls.context import in_workflow, report
-from wakelog.model import clock
+from wakelog.model.durations import retry_after_seconds
 from wakelog.model.errors import (
     Blocked,
     Expired,
@@ -173,7 +172,8 @@ class _Model(agents.Model):
         except openai.APIStatusError as error:
             if error.code == "insufficient_quota" or error.status_code == 401:
                 raise Blocked(f"{error.message}. Put that right, then resume") from None
-            error.retry_after = _retry_after(error.response.headers)  # type: ignore[attr-defined]
+            header = error.response.headers.get("retry-after", "")
+            error.retry_after = retry_after_seconds(header)  # type: ignore[attr-defined]
             raise
 
     def _pay(self, usage: Any) -> None:
@@ -196,16 +196,6 @@ def _price(model: object, usage: Any) -> float:
 
 def _named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """The header holds seconds or a date."""
-    given = headers.get("retry-after", "")
-    with contextlib.suppress(ValueError):
-        return float(given)
-    with contextlib.suppress(ValueError, TypeError):
-        return (parsedate_to_datetime(given) - clock.now()).total_seconds()
-    return None
 
 
 def _tool(original: Any, given: Mapping[str, Any] | Literal[False]) -> Any:

@@ -122,8 +122,7 @@ async def _run(
 
 async def _keep(file: BinaryIO, name: str) -> None:
     if file.seek(0, os.SEEK_END) and (attachments := context.attachments("wakelog.shell()")):
-        loop = asyncio.get_running_loop()
-        threads.unwrap(await threads.start(loop, partial(attachments.add_file, file, name)))
+        await threads.run(partial(attachments.add_file, file, name))
 
 
 def _tail(file: BinaryIO) -> str:

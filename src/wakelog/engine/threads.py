@@ -12,8 +12,9 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Ended: TypeAlias = tuple[Any, BaseException | None]
 _Report: TypeAlias = Callable[[], None]
 _Job: TypeAlias = Callable[[], _Report]
@@ -65,6 +66,12 @@ def start(
         is_blocking = False
         settle()  # it may have ended just before that
     return future
+
+
+async def run(function: Callable[[], T], *, block_seconds: float = 0) -> T:
+    ended = start(asyncio.get_running_loop(), function, block_seconds=block_seconds)
+    result: T = unwrap(await ended)
+    return result
 
 
 def unwrap(ended: Ended) -> Any:

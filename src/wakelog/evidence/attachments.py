@@ -29,7 +29,7 @@ class Attachment:
     step: str | None
     attempt: int
     name: str
-    path: str  # where `save_evidence` puts it
+    path: str  # where `save` puts it
     kind: str
     state: str  # "kept", "missing" or "expired"
     missing: str | None  # why

@@ -84,8 +84,8 @@ class _KeyRequest(Request):
     async def _work(self, live: Execution) -> None:
         raise NotImplementedError
 
-    async def _in_thread(self, live: Execution, work: Callable[[], T]) -> T:
-        result: T = threads.unwrap(await threads.start(live.host, work))
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        result = await threads.run(work)
         if self.withdrawn:
             raise asyncio.CancelledError
         return result
@@ -95,7 +95,7 @@ class _Latest(_KeyRequest):
     kind = "latest"
 
     async def _work(self, live: Execution) -> None:
-        version, tree = await self._in_thread(live, lambda: self._read(live.runtime.storage))
+        version, tree = await self._in_thread(lambda: self._read(live.runtime.storage))
         try:
             self.value = rebuild(tree, live.replay.classes, f'The value of "{self.name}"', "value")
         except UnreadableValue as error:
@@ -156,7 +156,7 @@ class _Publish(_KeyRequest):
                 self._check_unmoved(storage, run_id, seen, event.version - 1)
             return [draft]
 
-        await self._in_thread(live, write)
+        await self._in_thread(write)
         return event
 
     def _check_unmoved(self, storage: Storage, run_id: str, seen: int, newest: int) -> None:

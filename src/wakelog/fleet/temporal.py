@@ -105,17 +105,16 @@ class TemporalDispatcher:
 
     async def _serve(self, run_id: str) -> float | None:
         try:
-            if turn := await _in_thread(self._store.turn_of, run_id):
+            if turn := await threads.run(lambda: self._store.turn_of(run_id)):
                 self._inbox.append((turn, taken := Future[None]()))
                 self._on_news()
                 await asyncio.wait([ended := asyncio.wrap_future(taken)], timeout=_ROOM_SECONDS)
                 if taken.cancel():
                     return _ROOM_SECONDS / 10
                 await ended
-            seconds: float | None = await _in_thread(self._store.seconds_until_due, run_id)
+            return await threads.run(lambda: self._store.seconds_until_due(run_id))
         except WakelogError:  # whose text is not for Temporal
             return _RETELL_SECONDS
-        return seconds
 
     def offers(self, room: int) -> list[Turn]:
         if time.monotonic() >= self._sweep_at:
@@ -162,7 +161,3 @@ class TemporalDispatcher:
             self._taken.pop(turn).set_result(None)
         if turn.is_limited:
             self._sweep_at = 0
-
-
-async def _in_thread(ask: Callable[[str], Any], run_id: str) -> Any:
-    return threads.unwrap(await threads.start(asyncio.get_running_loop(), lambda: ask(run_id)))

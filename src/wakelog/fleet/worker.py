@@ -131,8 +131,7 @@ class Worker:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         with outages.wait_until(lambda _: self._is_stopping):
-            result: T = threads.unwrap(await threads.start(asyncio.get_running_loop(), work))
-        return result
+            return await threads.run(work)
 
     async def _take_due(self) -> None:
         try:

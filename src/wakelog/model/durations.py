@@ -1,9 +1,11 @@
 """Durations as users give them: a timedelta, seconds, or text such as "1h 30m"."""
 
+import contextlib
 import re
 from datetime import timedelta
 from typing import TypeAlias
 
+from wakelog.model import clock
 from wakelog.model.errors import UsageError
 
 Duration: TypeAlias = timedelta | float | str
@@ -39,6 +41,17 @@ def spoken(seconds: float) -> str:
     units = (("day", 86400), ("hour", 3600), ("minute", 60))
     unit, size = next((u for u in units if seconds and seconds % u[1] == 0), ("second", 1))
     return f"{seconds / size:.12g} {unit}{'s' * (seconds != size)}"
+
+
+def retry_after_seconds(header: str) -> float | None:
+    """HTTP's Retry-After, which holds seconds or a date."""
+    from email.utils import parsedate_to_datetime
+
+    if re.fullmatch(_NUMBER, header.strip()):
+        return float(header)
+    with contextlib.suppress(ValueError, TypeError):
+        return (parsedate_to_datetime(header) - clock.now()).total_seconds()
+    return None
 
 
 def _parse(text: str) -> object:

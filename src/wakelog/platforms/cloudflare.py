@@ -4,11 +4,9 @@ https://developers.cloudflare.com/api/resources/workflows/subresources/instances
 https://developers.cloudflare.com/fundamentals/api/reference/limits
 """
 
-import contextlib
 import os
 import re
 import urllib.request
-from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
@@ -16,7 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from wakelog.model import clock
+from wakelog.model.durations import retry_after_seconds
 from wakelog.model.errors import UsageError
 from wakelog.model.names import printable
 from wakelog.model.secrets import Secret, learn
@@ -122,7 +120,8 @@ class Cloudflare(Remote):
         try:
             with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
                 if response.status == HTTPStatus.TOO_MANY_REQUESTS:
-                    raise RateLimited(_seconds_to_wait(response.headers.get("Retry-After", "")))
+                    seconds = retry_after_seconds(response.headers.get("Retry-After", ""))
+                    raise RateLimited(_BLOCK_SECONDS if seconds is None else seconds)
                 body = response.read(_MAX_BYTES)
         except (OSError, HTTPException) as error:
             cause = printable(str(getattr(error, "reason", error)))
@@ -132,14 +131,6 @@ class Cloudflare(Remote):
         if resets := re.findall(r";\s*r=0;\s*t=(\d{1,9})", quotas):
             self._quiet_until = RateLimited(max(map(int, resets))).until
         return _result(response.status, body)
-
-
-def _seconds_to_wait(retry_after: str) -> float:
-    if re.fullmatch(r"[0-9]+", retry_after.strip()):
-        return float(retry_after)
-    with contextlib.suppress(ValueError, TypeError):
-        return (parsedate_to_datetime(retry_after) - clock.now()).total_seconds()
-    return _BLOCK_SECONDS
 
 
 def _result(status: int, body: bytes) -> Any:

@@ -36,8 +36,7 @@ class Attachments:
         self._call, self._attempt, self._began, self._late = call, attempt, began, late
 
     async def collect(self, sources: Iterable[Source]) -> None:
-        loop = asyncio.get_running_loop()
-        threads.unwrap(await threads.start(loop, lambda: self.add_sources(sources)))
+        await threads.run(lambda: self.add_sources(sources))
 
     def add_sources(
         self, sources: Iterable[Source], name: str | None = None, kind: ev.EvidenceKind = "trace"

@@ -51,8 +51,8 @@ class Invoker:
                 _in_a_thread.discard(self._key)
 
         # Only when no other is running, so that slow steps side by side do not each wait in vain.
-        seconds, loop = 0 if _in_a_thread else _QUICK_SECONDS, asyncio.get_running_loop()
+        seconds = 0 if _in_a_thread else _QUICK_SECONDS
         _in_a_thread.add(self._key)
-        result = threads.unwrap(await threads.start(loop, tracked, block_seconds=seconds))
+        result = await threads.run(tracked, block_seconds=seconds)
         # A plain wrapper around an async function returns its coroutine.
         return await result if inspect.iscoroutine(result) else result
