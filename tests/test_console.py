@@ -149,6 +149,7 @@ def test_sign_in_watch_approve_resolve_and_follow_a_finding(project, store, page
     expect(page.get_by_role("heading")).to_have_text("Sign in")
 
 
+@pytest.mark.slow
 def test_a_live_page_outlasts_an_outage(project, store, page):
     served = signed_in(project, page, "")
     page.route(f"{served.url}/runs", lambda route: route.fulfill(status=503, body="<main>"))

@@ -199,6 +199,7 @@ def test_a_run_whose_key_is_missing_holds_up_no_other(project, store):
 
 @pytest.mark.own_store
 @pytest.mark.parametrize("location", ["postgres"], indirect=True)
+@pytest.mark.slow
 def test_an_outage_is_answered_with_503_and_outlasted(project, store, location, background):
     with Wire(location) as wire:
         served = Served(project.write(FLOW), "--store", wire.url)

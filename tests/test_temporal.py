@@ -69,6 +69,7 @@ FLOW = """
 """
 
 
+@pytest.mark.slow
 def test_a_run_goes_through_task_queues_timers_and_signals_as_ids_alone(project, store):
     project.write(FLOW).cli("start", "flow.py:main", "--id", "other")
     assert "WORKFLOW_EXECUTION_STARTED" in history(store, "other")  # with no worker up
