@@ -37,6 +37,7 @@ services-stop: $(INSTALLED)
 
 # Beside the peers, which get an environment of their own.
 bench: .venv-bench/.installed services
+	.venv-bench/bin/python -m compileall -q src bench  # as pip has done for the peers
 	.venv-bench/bin/python bench/compare --chart docs/speed.png
 	.venv-bench/bin/python bench/compare --postgres
 

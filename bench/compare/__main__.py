@@ -72,7 +72,9 @@ def sample(tool, workload, size, on_postgres):
         if workload in ("replay", "cold"):  # so that the store exists
             process("crash" if workload == "replay" else "cold")
         began = time.time()
-        figures = json.loads(process(workload))
+        *logged, last = process(workload).decode().splitlines()
+        sys.stderr.writelines(f"{tool}: {line}\n" for line in logged)
+        figures = json.loads(last)
         figures["seconds"] -= began if workload == "cold" else 0
         if workload == "transcript" and place.startswith("/"):
             figures["stored_mb"] = stored_bytes(place) / 1e6
@@ -83,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--scale", type=int, default=1, help="times the usual size")
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     parser.add_argument("--chart", help="a PNG file to write")
