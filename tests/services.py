@@ -27,6 +27,7 @@ BUCKET = "evidence"
 
 # PostgreSQL and PgBouncer refuse to run as root.
 _UNPRIVILEGED = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+_given_ports = set()
 
 
 def program(name):
@@ -38,7 +39,9 @@ def free_port():
     while True:
         port = 12_000 + int.from_bytes(os.urandom(2)) % 20_000
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+            if port not in _given_ports:  # whose server may not have begun to listen
+                _given_ports.add(port)
+                return port
 
 
 class Server:
