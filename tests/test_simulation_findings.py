@@ -1,13 +1,14 @@
 """Defects that the fault simulation found, each cut down to what it takes."""
 
 import asyncio
+import signal
 import threading
 import time
 
 import pytest
 
 import wakelog
-from rig import sql
+from rig import eventually, sql, types_of
 from wakelog.model.rows import STORE_CHAIN
 
 
@@ -112,3 +113,63 @@ def test_a_childs_answer_is_not_lost_on_workers_when_the_clock_was_set_back(stor
     worker.run()
     give_up.cancel()
     assert store.get("r").status == "succeeded"
+
+
+CANCELLED_FAMILY = """
+    from wakelog.engine.operations import cancel_tree
+
+    @wakelog.step
+    async def work():
+        "It holds up the loop, so the child's next commit is the first to hear of the cancel."
+        if flag("cancel"):
+            with wakelog.open() as store:
+                cancel_tree(store._storage, "r", "ada")
+            die_if("crash")
+        return "done"
+
+    @wakelog.step
+    def check():
+        assert not flag("broken")
+
+    @wakelog.workflow
+    async def part():
+        return await work()
+
+    async def fall_back(call):
+        try:
+            return await call
+        except wakelog.StepError:
+            return "gave up"
+
+    @wakelog.workflow
+    async def main(queue=None):
+        return (await asyncio.gather(fall_back(wakelog.child(part, queue=queue)), check()))[0]
+"""
+
+
+def test_a_child_that_hears_of_a_cancel_before_its_parent_fails_no_call(project, store):
+    project.write(CANCELLED_FAMILY).set("cancel")
+    project.run(), project.clear("cancel")
+    assert [run.status for run in store.runs()] == ["cancelled"] * 2
+    assert "attempt.failed" not in types_of(store, "r")
+    assert project.resume().result == "done"
+
+
+def test_a_cancel_that_a_child_died_before_hearing_ends_with_its_parents(project):
+    project.write(CANCELLED_FAMILY).set("cancel"), project.set("crash")
+    project.cli("run", "flow.py:main", "--id", "r", status=-signal.SIGKILL)
+    project.clear("cancel")
+    assert project.resume().status == "cancelled"
+    assert project.resume().result == "done"
+
+
+def test_a_queued_child_that_was_cancelled_with_its_parent_goes_back_in_its_queue(project, store):
+    project.write(CANCELLED_FAMILY).set("broken")
+    assert project.run({"queue": "far"}).status == "failed"
+    store.cancel("r"), project.clear("broken")
+    assert [run.status for run in store.runs()] == ["cancelled", "failed"]
+    project.run()
+    assert [run.status for run in store.runs()] == ["queued", "waiting"]
+    project.start("worker", "flow.py")
+    eventually(lambda: store.get("r").status == "succeeded")
+    assert store.get("r").result == "done" and store.verify().ok

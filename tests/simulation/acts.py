@@ -14,7 +14,8 @@ from simulation.oracle import DAY, FINISHED, KEPT_DAYS
 
 TURNS = ("run", "resume", "resume", "work")
 LONG = (*TURNS, "prune", "backup")  # those that others can get in the middle of
-BYSTANDERS = (*("answer", "revoke") * 2, "prune", "backup", "hold", "seal", "resume", "work")
+CHORES = ("prune", "backup", "revoke", "hold", "seal", "cancel")
+BYSTANDERS = (*CHORES, "answer", "answer", "revoke", "resume", "work")
 
 
 def begin(world, store):
@@ -91,6 +92,13 @@ def revoke(world, store):
         if not grant.is_revoked:
             with contextlib.suppress(wakelog.Conflict):  # it has lapsed, or is superseded
                 store.approvals.revoke(request, by="ada")
+
+
+def cancel(world, store):
+    if world.oracle.runs["main"].hashes:
+        world.note("time_skipped")  # it waits for a live owner, who here is frozen meanwhile
+        with contextlib.suppress(wakelog.Conflict):  # the run is over
+            store.cancel("main")
 
 
 def hold(world, store):

@@ -13,6 +13,7 @@ from uuid import UUID
 
 import wakelog
 from simulation.machine import SECRET, Killed
+from simulation.programs import names_in
 
 VALUES = [
     None,
@@ -43,8 +44,9 @@ def _chance(probability):
     return world.is_stormy and world.process.dice.random() < probability
 
 
-async def _take_time():
-    await asyncio.sleep(world.process.dice.choice([0, 0, 0.002, 0.01, 0.1]))
+async def _take_time(option=None):
+    is_late = option == "timeout" and _chance(0.4)
+    await asyncio.sleep(world.process.dice.choice([0, 0, 0.002, 0.01, 0.1]) + is_late)
     world.point("after", "effect")
 
 
@@ -59,7 +61,7 @@ async def _plain(name, argument):
     option = world.programs.nodes[name].option
     if option == "evidence":
         (world.folder / name).write_text(f"{token} {SECRET}")
-    await _take_time()
+    await _take_time(option)
     if option in ("flaky", "evidence") and _chance(0.3):
         raise ConnectionError(f"{SECRET} was refused")
     return token, value
@@ -69,7 +71,7 @@ async def _once(name, argument):
     if _chance(0.1):
         raise wakelog.NotDone
     result = _begin(name)
-    await _take_time()
+    await _take_time(world.programs.nodes[name].option)
     if _chance(0.15):
         raise ConnectionError("the reply was lost")
     return result
@@ -87,8 +89,12 @@ async def _reconcile(name, argument):
 @functools.cache
 def _step(kind, name, version, option):
     options = {"name": name, "version": version, "retries": 1, "backoff": 0.01}
+    if option == "timeout":
+        options["timeout"] = 0.5
+    if option == "reconcile":
+        options["reconcile"] = _reconcile
     if kind == "once":
-        return wakelog.step(once=True, reconcile=option and _reconcile, **options)(_once)
+        return wakelog.step(once=True, **options)(_once)
     if option == "evidence":
         options["evidence"] = name  # the scenario's folder is the working directory
     return wakelog.step(**options)(_in_thread if option == "def" else _plain)
@@ -108,7 +114,7 @@ class Replay:
     """One pass over a workflow's body."""
 
     def __init__(self):
-        self.number = world.oracle.replays
+        self.number, self.seen = world.oracle.replays, 0
         world.note("replaying")
 
     async def body(self, nodes, past, gates):
@@ -118,6 +124,7 @@ class Replay:
         return past
 
     def saw(self, node, token, past, value=None):
+        self.seen += 1
         world.note("saw", self.number, node.name, token, repr(value))
         return past | {token}
 
@@ -149,6 +156,18 @@ class Replay:
     async def gather(self, node, past, gates):
         calls = [self.body(body, past, gates) for body in node.bodies.values()]
         return past.union(*await asyncio.gather(*calls))
+
+    async def race(self, node, past, gates):
+        seen = self.seen
+
+        async def contestant(key):
+            body = node.bodies[key]
+            if self.seen > seen:  # it lost before, and an edit has opened the race again
+                world.note("started_late", self.number, names_in(body))
+            return await self.body(body, past, gates)
+
+        _, winners_past = await wakelog.race(*map(contestant, node.bodies))
+        return winners_past
 
     async def approval(self, node, past, gates):
         try:

@@ -21,6 +21,7 @@ _OWNERS_EVENTS = {
     *("usage.reported", "evidence.attached", "approval.requested", "value.published"),
 }
 _PROGRESS = {"call.succeeded", "attempt.failed", "approval.answered", "approval.expired"}
+_OWN_ERRORS = ("ConnectionError", "NotDone", "StepTimeout", "ExceptionGroup")
 _UNBLOCKING = {"call.resolved", "call.succeeded", "attempt.started", "probe.taken", "call.not_done"}
 
 
@@ -52,6 +53,7 @@ class Process:
     starts: dict = field(default_factory=dict)  # committed, by step, and yet to be acted on
     tokens: set = field(default_factory=set)
     looked: set = field(default_factory=set)
+    seconds: set = field(default_factory=set)  # of the wall clock, that it has lived through
     spent_before: float = 0
 
 
@@ -68,10 +70,11 @@ class Run:
     is_held: bool = False
     expired: set = field(default_factory=set)
     hashes: list = field(default_factory=list)
-    names: dict = field(default_factory=dict)  # by call, like the next three
+    names: dict = field(default_factory=dict)  # by call, like the next four
     tokens: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
     blocked: dict = field(default_factory=dict)
+    failures: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -95,10 +98,13 @@ class Oracle:
         self._asks, self._standing, self._requests, self._keys = {}, {}, {}, {}
         self._last_seen, self._received, self._emitted = {}, Counter(), set()
         self._prices, self._accepted, self._firings = {}, {}, set()
+        self._late_starters = set()
         self.latest = 0  # that the clock has ever shown
 
     def hear(self, now, kind, *details):
         self.now, self.latest = now, max(now, self.latest)
+        for process in self._stack:
+            process.seconds.add(int(now))
         getattr(self, f"_on_{kind}")(*details)
 
     def check(self, row, holds, objection):
@@ -222,9 +228,10 @@ class Oracle:
         if not is_committed:
             return
         self.check("values", (name, value) == (result.name, result.value), f"{token}: {value:.200}")
-        is_in_order = result.place > self._last_seen.get(replay, 0)
+        last_seen = self._last_seen.get(replay, 0)
+        is_in_order = result.place > last_seen or (replay, name) in self._late_starters
         self.check("order", is_in_order, f"{token} was seen after a later outcome")
-        self._last_seen[replay] = result.place
+        self._last_seen[replay] = max(last_seen, result.place)
         if self._process.lost_runs:
             return  # what it replays may since have been superseded
         if token in self._requests:
@@ -236,6 +243,9 @@ class Oracle:
             result.ask = result.ask or ask
             is_fresh = (result.ask.argument, result.ask.past) == (ask.argument, ask.past)
         self.check("edits", is_fresh, f"{token}, made for {result.ask}, answered {ask}")
+
+    def _on_started_late(self, replay, names):
+        self._late_starters.update((replay, name) for name in names)
 
     def _on_receiving(self, replay, name):
         self.awaited[name] = max(self.awaited[name], self._received[replay, name] + 1)
@@ -263,9 +273,9 @@ class Oracle:
     def _run_created(self, run, event, _):
         run.parent, run.queue = event.get("parent"), event.get("queue")
         if event.get("by") == "a schedule":  # which fires every second
-            second = event["time"][:19]
-            self.check("schedules", second not in self._firings, f"it fired twice at {second}")
-            self._firings.add(second)
+            unfired = self._process.seconds - self._firings  # it may have been frozen meanwhile
+            self.check("schedules", unfired, f"it fired twice at {event['time']}")
+            self._firings.add(min(unfired, default=None))
 
     def _is_alive(self, process):
         return any(process is other for other in self._stack)
@@ -274,7 +284,8 @@ class Oracle:
         owner, run.owner = run.owner, None
         if owner and owner is not self._process:
             is_alive = self._is_alive(owner)
-            self.check("ownership", owner.may_lapse or not is_alive, "a live owner lost its run")
+            may_lose_it = owner.may_lapse or owner.may_let_go or not is_alive
+            self.check("ownership", may_lose_it, "a live owner lost its run")
             self.counts["takeover from a live process"] += is_alive
             owner.lost_runs.add(id(run))
 
@@ -288,7 +299,8 @@ class Oracle:
         self._depose(run)
         if run.status == "blocked" and event.get("explicit"):
             run.deaths = 0
-        self.check("five deaths", run.deaths < 5, f"it started again after {run.deaths} deaths")
+        may_start = run.deaths < 5 or run.status == "cancelled"
+        self.check("five deaths", may_start, f"it started again after {run.deaths} deaths")
         if run.queue == "narrow":
             owners = (other.owner for other in self.runs.values() if other.queue == run.queue)
             is_full = any(
@@ -316,7 +328,7 @@ class Oracle:
             self.counts["blocked by five deaths"] += 1
             self.check("five deaths", run.deaths >= 5, f"blocked after {run.deaths} deaths")
         if run.status == "failed":
-            is_own = run.reason.startswith(("ConnectionError", "NotDone", "ExceptionGroup"))
+            is_own = run.reason.startswith(_OWN_ERRORS)
             self.check("full disk", is_own, f"a run failed of no step's error: {run.reason}")
 
     def _call_started(self, run, event, _):
@@ -361,10 +373,17 @@ class Oracle:
             self.child_results[name] += 1
 
     def _attempt_failed(self, run, event, name):
+        is_own = "was cancelled by" not in event["error"]  # only the root is ever cancelled
+        self.check("cancels", is_own, f"{name} failed of its own run's cancel")
+        run.failures[event["call"]] = event["how"]
         if event["how"] == "error":
             self._check_evidence(run, event["call"], name)
         if event["then"] == "block":
             run.blocked[event["call"]] = name
+
+    def _call_cancelled(self, run, event, _):
+        if run.failures.get(event["call"]) == "withheld":  # one that is in doubt stays so
+            run.blocked.pop(event["call"], None)
 
     def _probe_differed(self, run, event, name):
         run.blocked[event["call"]] = name
@@ -398,8 +417,13 @@ class Oracle:
         self.grants[event["id"]].is_revoked = True
         self.counts["approval: revoked"] += 1
 
+    def _cancel_requested(self, run, event, _):
+        self.counts[f"cancel: {'live' if self._is_alive(run.owner) else 'idle'}"] += 1
+
     def _signal_sent(self, run, event, _):
         self.signals[event["name"]] += 1
+        is_open = run.status not in ("succeeded", "cancelled")
+        self.check("signals", is_open, f"a {run.status} run took a signal")
 
     def _value_published(self, run, event, name):
         self._check_needed(name, "published values")

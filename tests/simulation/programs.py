@@ -4,7 +4,8 @@ import itertools
 from dataclasses import dataclass, field
 
 LEAVES = {"step": 8, "once": 3, "receive": 1, "publish": 1, "sleep": 1}
-BLOCKS = {"parallel": 3, "gather": 1, "approval": 2, "unchanged": 1, "child": 1, "queued": 1}
+GROUPS = {"parallel": 3, "gather": 1, "race": 1}
+BLOCKS = GROUPS | {"approval": 2, "unchanged": 1, "child": 1, "queued": 1}
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Programs:
         return node
 
     def _step(self):
-        return self._add("step", self.dice.choice([None, None, "def", "flaky", "evidence"]))
+        options = [None, None, "def", "flaky", "evidence", "timeout"]
+        return self._add("step", self.dice.choice(options))
 
     def _body(self, depth, barred):
         inbox, length = f"inbox{next(self._numbers)}", self.dice.randint(0, 1) + (depth == 0)
@@ -53,7 +55,7 @@ class Programs:
         if kind == "step":
             return self._step()
         options = {
-            "once": [None, "reconcile"],
+            "once": [None, "reconcile", "reconcile", "timeout"],
             "receive": [inbox],
             "sleep": [0.05, 3600],
             "parallel": [None, None, 1],
@@ -65,7 +67,7 @@ class Programs:
                 barred |= {"queued"}  # the engine refuses that
             elif kind in ("child", "queued"):
                 barred |= {"receive"}  # signals go to the root
-            for _ in range(2 if kind in ("parallel", "gather") else 1):
+            for _ in range(2 if kind in GROUPS else 1):
                 node.bodies[f"key{next(self._numbers)}"] = self._body(depth + 1, barred)
         return node
 
@@ -86,6 +88,10 @@ class Programs:
             return "dropped branch"
         node.bodies = {f"key{next(self._numbers)}": [self._step()]} | node.bodies
         return "new branch"
+
+
+def names_in(body):
+    return [node.name for inner in _bodies_in(body) for node in inner]
 
 
 def _bodies_in(body):

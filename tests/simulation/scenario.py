@@ -90,8 +90,8 @@ def _storm(world):
         world.perform(dice.choice(acts.TURNS), dice.choice([0, 0.03, 0.1, 0.2]))
         if world.oracle.runs["main"].status != "succeeded" and dice.random() < 0.8:
             world.perform("answer", 0.05)
-        if dice.random() < 0.15:
-            world.perform(dice.choice(["prune", "backup", "revoke", "hold", "seal"]), 0.2)
+        if dice.random() < 0.2:
+            world.perform(dice.choice(acts.CHORES), 0.2)
         if dice.random() < 0.2:
             world.note("count", "clock jump: between processes")
             world.jump(dice)

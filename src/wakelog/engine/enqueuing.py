@@ -72,8 +72,8 @@ def enqueue(
         log.amend(decide, whole_store=reason_to_skip is not None)
 
 
-def start_over(log: RunLog, queue: str, since: int | None, budget: Budget | None) -> None:
-    """Queue a child again, with its records superseded. Not while it is live."""
+def requeue(log: RunLog, queue: str, since: int | None, budget: Budget | None) -> None:
+    """Queue a child again, unless it is live. A new `since` supersedes its records."""
 
     def decide(row: RunRow | None) -> list[Draft]:
         if row is None or ownership.has_live_owner(row):

@@ -150,6 +150,10 @@ class History:
         return [record for record in self.reads[key] if record.superseded is None]
 
     @property
+    def is_cancelled_through_parent(self) -> bool:
+        return self.cancel is not None and self.cancel.through_parent
+
+    @property
     def spent(self) -> Spent:
         return self._reported_totals[-1].plus(0, 0, len(self._step_seqs))
 

@@ -169,6 +169,10 @@ class ChildRequest(Request):
     async def _execute(self, live: Execution) -> bool:
         """Run the child as far as it goes. True if it can go further at once."""
         log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
+        if log.history.is_cancelled_through_parent:
+            await live.committed()  # which brings the parent its own cancel, if that still stands
+            if live.winding_down or self.unwanted:
+                return False
         try:
             self._execution = execution = self._open(live, log)
         except Busy as error:
@@ -188,6 +192,8 @@ class ChildRequest(Request):
             self._report_spending(live)
         if self.withdrawn or self.unwanted:
             return False
+        if end.event.status == "cancelled" and log.history.is_cancelled_through_parent:
+            return True  # that is no failure of the call
         if not end.at_parents_gate:
             self._conclude(live, end)
             return False

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from wakelog.engine.calls.child_request import ChildRequest
 from wakelog.engine.calls.repeats import unmatched_in
 from wakelog.engine.ending import Ending
-from wakelog.engine.enqueuing import enqueue, start_over
+from wakelog.engine.enqueuing import enqueue, requeue
 from wakelog.engine.execution import Execution
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
@@ -61,6 +61,10 @@ class _Child(ChildRequest):
             return self._wait_for_word(live, row)
         self._count(live, Spent(row.usd, row.tokens, row.calls))
         self._report_spending(live)
+        if row.status == "cancelled" and row.queue:
+            log = RunLog.load(live.runtime.storage, self._id)
+            if log.history.is_cancelled_through_parent:  # which has since been resumed
+                return self._wait_for_word(live, self._enqueue(live, row.queue, log))
         self._conclude(live, _ending_of(live, row))
         return True
 
@@ -82,11 +86,11 @@ class _Child(ChildRequest):
             return None  # only here can its `once` steps be compared with those
         return self._queue or live.history.created.queue or DEFAULT_QUEUE
 
-    def _enqueue(self, live: Execution, queue: str, outdated: RunLog | None) -> RunRow:
+    def _enqueue(self, live: Execution, queue: str, existing: RunLog | None) -> RunRow:
         storage = live.runtime.storage
         live.recorder.check_lease()
-        if outdated:
-            start_over(outdated, queue, self._since, live.tally.left(outdated.history.spent))
+        if existing:
+            requeue(existing, queue, self._since, live.tally.left(existing.history.spent))
         else:
             enqueue(
                 storage,
