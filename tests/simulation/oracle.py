@@ -6,6 +6,7 @@ the same code, argument and past as the call that gets it. Its state is a fold o
 process that is about to be killed can hand them to one that lives.
 """
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -53,7 +54,7 @@ class Process:
     starts: dict = field(default_factory=dict)  # committed, by step, and yet to be acted on
     tokens: set = field(default_factory=set)
     looked: set = field(default_factory=set)
-    seconds: set = field(default_factory=set)  # of the wall clock, that it has lived through
+    seconds: dict = field(default_factory=dict)  # of the wall clock, in the order lived through
     spent_before: float = 0
 
 
@@ -104,7 +105,7 @@ class Oracle:
     def hear(self, now, kind, *details):
         self.now, self.latest = now, max(now, self.latest)
         for process in self._stack:
-            process.seconds.add(int(now))
+            process.seconds[int(now)] = None
         getattr(self, f"_on_{kind}")(*details)
 
     def check(self, row, holds, objection):
@@ -273,9 +274,10 @@ class Oracle:
     def _run_created(self, run, event, _):
         run.parent, run.queue = event.get("parent"), event.get("queue")
         if event.get("by") == "a schedule":  # which fires every second
-            unfired = self._process.seconds - self._firings  # it may have been frozen meanwhile
+            # Any second that it has seen will do, since it may have been frozen before the commit.
+            unfired = [it for it in self._process.seconds if it not in self._firings]
             self.check("schedules", unfired, f"it fired twice at {event['time']}")
-            self._firings.add(min(unfired, default=None))
+            self._firings.update(unfired[:1])
 
     def _is_alive(self, process):
         return any(process is other for other in self._stack)
@@ -327,6 +329,8 @@ class Oracle:
         if run.reason.startswith("Its process died"):
             self.counts["blocked by five deaths"] += 1
             self.check("five deaths", run.deaths >= 5, f"blocked after {run.deaths} deaths")
+        if doubt := re.search(r"run (\w+) was cancelled with call (\d+) \((\w+)\)", run.reason):
+            self.runs[doubt[1]].blocked[int(doubt[2])] = doubt[3]
         if run.status == "failed":
             is_own = run.reason.startswith(_OWN_ERRORS)
             self.check("full disk", is_own, f"a run failed of no step's error: {run.reason}")

@@ -160,7 +160,7 @@ class RunWoken(Event, tag="run.woken", kw_only=True):
 
 
 class RunQueued(Event, tag="run.queued", kw_only=True):
-    """A child that is to start over, or was cancelled with its parent, is left for a worker again."""
+    """A child is left for a worker again: to start over, or to go on after its parent's cancel."""
 
     queue: str
     since: int | None = None
