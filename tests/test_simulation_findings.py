@@ -9,6 +9,8 @@ import pytest
 
 import wakelog
 from rig import eventually, sql, types_of
+from wakelog.engine.enqueuing import requeue
+from wakelog.engine.record.log import RunLog
 from wakelog.model.rows import STORE_CHAIN
 
 
@@ -124,7 +126,7 @@ CANCELLED_FAMILY = """
         if flag("cancel"):
             with wakelog.open() as store:
                 cancel_tree(store._storage, "r", "ada")
-            die_if("crash")
+        die_if("crash")
         return "done"
 
     @wakelog.step
@@ -158,7 +160,7 @@ def test_a_child_that_hears_of_a_cancel_before_its_parent_fails_no_call(project,
 def test_a_cancel_that_a_child_died_before_hearing_ends_with_its_parents(project):
     project.write(CANCELLED_FAMILY).set("cancel"), project.set("crash")
     project.cli("run", "flow.py:main", "--id", "r", status=-signal.SIGKILL)
-    project.clear("cancel")
+    project.clear("cancel"), project.clear("crash")
     assert project.resume().status == "cancelled"
     assert project.resume().result == "done"
 
@@ -173,3 +175,41 @@ def test_a_queued_child_that_was_cancelled_with_its_parent_goes_back_in_its_queu
     project.start("worker", "flow.py")
     eventually(lambda: store.get("r").status == "succeeded")
     assert store.get("r").result == "done" and store.verify().ok
+
+
+@pytest.mark.own_store
+def test_a_queued_child_run_in_a_parent_that_was_taken_over_wakes_the_new_one(store):
+    def take_over_the_parent():
+        sql(store, "UPDATE runs SET owner = 'far/away/1/0', lease_until = 0 WHERE id = 'r'")
+        assert store.run(main, run_id="r").status == "waiting"
+
+    @wakelog.step(version=0)
+    async def work():
+        if is_broken:
+            raise wakelog.Blocked("not yet")
+        take_over_the_parent()
+
+    @wakelog.workflow
+    async def part():
+        await work()
+
+    @wakelog.workflow
+    async def main():
+        await wakelog.child(part, queue="far")
+
+    is_broken = True
+    store.run(main, run_id="r")
+    assert store.resume(store.runs("queued")[0].id, part).status == "blocked"
+    is_broken = False
+    with pytest.raises(wakelog.Busy):
+        store.resume("r", main)
+    assert types_of(store, "r")[-2:] == ["run.stopped", "run.woken"]
+
+
+def test_a_child_that_is_queued_again_keeps_the_death_of_its_process(project, store):
+    project.write(CANCELLED_FAMILY).set("crash")
+    project.run({"queue": "far"})
+    (child,) = store.runs("queued")
+    project.cli("resume", child.id, status=-signal.SIGKILL)
+    requeue(RunLog.load(store._storage, child.id), "far", None, None)
+    assert types_of(store, child.id)[-2:] == ["run.interrupted", "run.queued"]

@@ -40,7 +40,14 @@ def resume(world, store):
         budget = oracle.budget and wakelog.Budget(usd=10_000)
     elif world.seed % 4 == 0 and not world.programs.has("queued"):  # which has a budget of its own
         budget = wakelog.Budget(usd=oracle.spent + world.process.dice.randint(1, 4))
-    return store.resume("main", flows.main, budget=budget)
+    steps = sorted(oracle.runs["main"].steps)
+    is_redo = steps and world.is_stormy and world.process.dice.random() < 0.15
+    at = world.process.dice.choice(steps) if is_redo else None
+    try:
+        return store.resume("main", flows.main, budget=budget, at=at)
+    except wakelog.NotFound:
+        if at in oracle.runs["main"].steps or at is None:  # else a bystander has superseded it
+            raise
 
 
 def work(world, store):

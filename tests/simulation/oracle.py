@@ -40,6 +40,7 @@ class Result:
     value: str = "None"
     ask: Ask | None = None  # None for an answer from outside, until the workflow first sees it
     is_attempt: bool = False
+    is_redone: bool = False  # a resume has asked for that
     place: int | None = None  # in the order of commits
 
 
@@ -70,6 +71,7 @@ class Run:
     deaths: int = 0
     is_held: bool = False
     expired: set = field(default_factory=set)
+    steps: set = field(default_factory=set)  # the calls of them that are not superseded
     hashes: list = field(default_factory=list)
     names: dict = field(default_factory=dict)  # by call, like the next four
     tokens: dict = field(default_factory=dict)
@@ -239,7 +241,7 @@ class Oracle:
             shown = self._requests[token][1]
             self.check("approvals", shown == ask.argument, f"{name} was answered for {shown}")
         if result.is_attempt:
-            is_fresh = self._fits(result.ask, ask)
+            is_fresh = self._fits(result.ask, ask) and not result.is_redone
         else:
             result.ask = result.ask or ask
             is_fresh = (result.ask.argument, result.ask.past) == (ask.argument, ask.past)
@@ -337,6 +339,8 @@ class Oracle:
 
     def _call_started(self, run, event, _):
         run.names[event["call"]] = event["name"]
+        if event["name"].startswith("step"):
+            run.steps.add(event["call"])
         self._attempt_started(run, event, event["name"])
 
     def _attempt_started(self, run, event, name):
@@ -395,6 +399,13 @@ class Oracle:
     def _calls_superseded(self, run, event, _):
         for call in event["calls"]:
             run.blocked.pop(call, None)
+            run.steps.discard(call)
+            if event["why"].startswith("redone") and call in run.tokens:
+                result = self.results[run.tokens[call]]
+                result.is_redone = True
+                self.counts["redone on request"] += 1
+                if self._standing.get(result.name) is result.ask:
+                    del self._standing[result.name]
 
     def _call_resolved(self, run, event, name):
         self.counts[f"resolve: {event['action']}"] += 1

@@ -79,7 +79,9 @@ def requeue(log: RunLog, queue: str, since: int | None, budget: Budget | None) -
         if row is None or ownership.has_live_owner(row):
             return []
         log.check_unpruned()
+        deaths = [ev.RunInterrupted(owner=row.owner or "")] if row.status == "running" else []
         return [
+            *map(Draft, deaths),
             *opening.redo(log, since=since),
             Draft(ev.RunQueued(queue=queue, since=since, budget=budget)),
         ]

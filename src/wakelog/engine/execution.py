@@ -243,9 +243,7 @@ class Execution:
         event.executed, event.reused = tally.executed, tally.reused
         event.usd, event.tokens, event.calls = tally.spent
         event.difference = self.replay.difference
-        self.log.completed(event)
-        event.for_parent = event.for_parent and not self.parent
-        return event
+        return self.log.completed(event)
 
     def _pump(self) -> None:
         self._scheduled = True  # what is queued from here on is seen before this returns

@@ -107,12 +107,14 @@ def _cancel_queued(storage: Storage, run_id: str, by: str) -> bool:
     return bool(found)
 
 
-def wake_parent(storage: Storage, run_id: str) -> None:
+def wake_parent(storage: Storage, run_id: str, *, known_to: str | None = None) -> None:
+    """Unless the parent still has the owner that the news is `known_to`."""
+
     def wake() -> None:
         if not ((row := storage.journal.row(run_id)) and row.parent):
             return
         parent = storage.journal.row(row.parent)
-        if parent and _cares(storage, parent, row):
+        if parent and not (known_to and parent.owner == known_to) and _cares(storage, parent, row):
             Appender.at_end(storage, parent.id).append(ev.RunWoken(child=run_id))
         if row.owes_parent:
             Appender.at_end(storage, run_id).append(ev.ParentWoken())

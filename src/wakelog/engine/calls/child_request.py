@@ -176,7 +176,9 @@ class ChildRequest(Request):
         try:
             self._execution = execution = self._open(live, log)
         except Busy as error:
-            self._wait(live, Wait(f"{self} waits: {error}"))
+            # A former owner of the parent may be finishing it, and will tell nobody.
+            look_again_at = clock.now() + timedelta(seconds=live.runtime.lease_seconds)
+            self._wait(live, Wait(f"{self} waits: {error}", look_again_at))
             return False
         self._count(live, log.history.spent)
         try:
@@ -190,6 +192,8 @@ class ChildRequest(Request):
             self._execution = None
             self._counted = execution.tally.spent if execution else self._counted
             self._report_spending(live)
+        if end.event.for_parent:
+            operations.wake_parent(live.runtime.storage, self._id, known_to=live.recorder.owner)
         if self.withdrawn or self.unwanted:
             return False
         if end.event.status == "cancelled" and log.history.is_cancelled_through_parent:
