@@ -213,3 +213,51 @@ def test_a_child_that_is_queued_again_keeps_the_death_of_its_process(project, st
     project.cli("resume", child.id, status=-signal.SIGKILL)
     requeue(RunLog.load(store._storage, child.id), "far", None, None)
     assert types_of(store, child.id)[-2:] == ["run.interrupted", "run.queued"]
+
+
+def test_a_branch_that_is_dropped_and_redone_at_once_still_outdates_the_join(store, ran):
+    @wakelog.step
+    async def work(name):
+        ran.append(name)
+
+    @wakelog.workflow
+    async def main():
+        await wakelog.parallel(map(work, names))
+        await work("join")
+
+    names = "ab"
+    store.run(main, run_id="r")
+    names = "a"
+    store.resume("r", main, at=2)
+    assert store.resume("r", main).executed == 0 and ran == ["a", "b", "join", "join"]
+
+
+@pytest.mark.parametrize("how", ["raises NotDone", "is reconciled"])
+def test_an_effect_that_was_cancelled_undone_runs_when_it_is_wanted_again(store, ran, how):
+    def look_up():
+        raise wakelog.NotDone
+
+    @wakelog.step(once=True, reconcile=look_up, retries=1, backoff=0, version=0)
+    async def send():
+        try:
+            await asyncio.sleep(0 if "mended" in ran else 60)
+        except asyncio.CancelledError:
+            if how == "raises NotDone":
+                raise wakelog.NotDone from None
+            raise
+        ran.append("sent")
+
+    @wakelog.step(version=0)
+    async def sibling():
+        await asyncio.sleep(0.05)
+        if "mended" not in ran:
+            raise OSError("down")
+
+    @wakelog.workflow
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(send()), group.create_task(sibling())
+
+    assert store.run(main, run_id="r").status == "failed"
+    ran.append("mended")
+    assert (store.resume("r", main).status, ran) == ("succeeded", ["mended", "sent"])

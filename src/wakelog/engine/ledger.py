@@ -93,6 +93,12 @@ class Ledger:
         request.answered = True
         self.add(event, payload, lambda: self._replay.offer(request, event.seq))
 
+    def release(self, request: Request) -> None:
+        """Let an `unwanted` call's cancellation through. With no outcome, it can be asked again."""
+        assert request.number
+        request.answered, event = True, ev.CallCancelled(call=request.number)
+        self.add(event, then=lambda: self._replay.offer(request, event.seq))
+
     def fail(
         self, request: Request, event: ev.CallEvent, payload: Captured, error: BaseException
     ) -> None:

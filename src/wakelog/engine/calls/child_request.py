@@ -269,7 +269,6 @@ class ChildRequest(Request):
 
     def _wind_up(self, live: Execution) -> None:
         """The parent does not go on while a `once` step of its cancelled child is in doubt."""
-        assert self.number
         self._cancel(live)
         if found := resolving.in_doubt(live.runtime.storage, self._id):
             run_id, record = found
@@ -280,8 +279,7 @@ class ChildRequest(Request):
             live.wait(self, Wait(reason, blocked=True))
             live.polls[self] = lambda: None if self.is_unsettled(live.replay) else self.wake(live)
         else:
-            self.answered, event = True, ev.CallCancelled(call=self.number)
-            live.ledger.add(event, then=lambda: live.replay.offer(self, event.seq))
+            live.ledger.release(self)
 
     def abandon(self, live: Execution) -> None:
         super().abandon(live)

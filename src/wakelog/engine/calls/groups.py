@@ -33,9 +33,10 @@ class _Drop(Request):
     def match(self, replay: Replay) -> None:
         if not self._records:
             return replay.offer(self, replay.history.raised_joins[self._address])
-        first = min(self._records, key=lambda record: record.start.call)
-        why = f"{first} is no longer asked for with those arguments"
-        reuse.differs(self, ev.Difference(why, first.start.call))
+        if current := [record for record in self._records if record.superseded is None]:
+            first = min(current, key=lambda record: record.start.call)
+            why = f"{first} is no longer asked for with those arguments"
+            reuse.differs(self, ev.Difference(why, first.start.call))
         return replay.unanswered.append(self)
 
     def launch(self, live: Execution) -> None:
@@ -104,12 +105,19 @@ class Group:
         if recorded is None:
             return None
         group = recorded.groups.get(self.ordinal, {})
-        records = [r for name in group.keys() - set(self.segments) for r in group[name].since()]
+        address = f"{self.parent.path}/{self.ordinal}"
+        raised = self.replay.history.raised_joins.get(address, 0)
+        records = [
+            record
+            for name in group.keys() - set(self.segments)
+            for record in group[name].latest()
+            # What follows the join may have seen one that `at=` has superseded since.
+            if record.superseded is None or record.start.seq > max(mark, raised)
+        ]
         if (call := recorded.calls.get(self.ordinal)) and call.superseded is None:
             records.append(call)
-        address = f"{self.parent.path}/{self.ordinal}"
         if all(record.start.seq <= mark for record in records):
-            if self.replay.history.raised_joins.get(address, 0) <= mark:
+            if raised <= mark:
                 return None
             records = []
         request = _Drop(address, records)

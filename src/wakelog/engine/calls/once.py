@@ -10,6 +10,7 @@ from wakelog.engine.calls.steps import StepRequest, Then
 from wakelog.engine.ending import capture_failure
 from wakelog.engine.execution import Execution
 from wakelog.engine.waits import Wait
+from wakelog.engine.workflow.replay import Replay
 from wakelog.model import clock
 from wakelog.model import events as ev
 from wakelog.model.errors import Blocked, NotDone, StepError, summarize
@@ -26,6 +27,11 @@ class OnceRequest(StepRequest):
     _reconcile_error = ""
     _looked_for_repeats = False
     _acting: asyncio.Task[Any] | None = None
+
+    def is_unsettled(self, replay: Replay) -> bool:
+        """A replay that only repeats a cancellation has nothing to wait for."""
+        record = self.record
+        return bool(self.attempt or not record or record.doubt or record.state != "cancelled")
 
     def interrupt(self, live: Execution) -> None:
         if self._acting:
@@ -64,7 +70,7 @@ class OnceRequest(StepRequest):
         if record and record.doubt:
             return await self._settle(live, record)
         if self.unwanted:
-            return self._withhold(live, NotDone("it was cancelled before it began"), "fail")
+            return live.ledger.release(self)
         if record and record.state == "blocked" and record.last_failure:
             return super()._after(record.last_failure, live)
         if not self._looked_for_repeats and not (record and record.decided):
@@ -124,10 +130,12 @@ class OnceRequest(StepRequest):
         """With that proof, the failure is an ordinary one."""
         assert self.number
         event, classes = ev.FoundNotDone(call=self.number), live.replay.classes
-        tree = live.log.payloads.read(failure.payload)["error"]
-        error = NotDone("it was cancelled") if self.unwanted else rebuild(tree, classes, self)
+        if self.unwanted:
+            live.ledger.add(event)
+            return live.ledger.release(self)
+        error = rebuild(live.log.payloads.read(failure.payload)["error"], classes, self)
         then = "retry" if failure.how == "interrupted" else super()._next_after(error)
-        if self.unwanted or then == "fail":
+        if then == "fail":
             return live.ledger.fail(self, event, capture_failure(error, classes), error)
         pause = 0 if failure.how == "interrupted" else self._backoff_seconds(error)
         retry = Wait(f"{self} is tried again.", clock.now() + timedelta(seconds=pause), True)

@@ -30,6 +30,13 @@ class RecordedBranch:
             if number >= task:
                 yield from branch.since()
 
+    def latest(self) -> Iterator[CallRecord]:
+        """The latest record at each address in this branch and under it, superseded or not."""
+        yield from self.calls.values()
+        named = (branch for group in self.groups.values() for branch in group.values())
+        for branch in (*named, *self.tasks.values()):
+            yield from branch.latest()
+
 
 def arrange(history: History) -> RecordedBranch | None:
     if not history.calls:

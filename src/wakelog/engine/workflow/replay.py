@@ -20,7 +20,7 @@ from wakelog.engine.workflow.recorded import arrange
 from wakelog.engine.workflow.request import Request
 from wakelog.model import events as ev
 from wakelog.model.errors import UnreadableValue, UsageError
-from wakelog.model.history import CallRecord
+from wakelog.model.history import CallRecord, History
 from wakelog.model.values import Classes, rebuild
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ class Replay(WorkflowLoop):
         if number and request.error is not None:
             self.failure_calls[id(request.error)] = request.error, number
             branch.failures = merge(branch.failures, number)
-        elif number and branch.failures is not None and request.kind in ("step", "child"):
+        elif number and branch.failures is not None and _has_worked(request, self.history):
             self.steps_after_failures.append((number, branch.failures))
         request.future.set_result(None)
 
@@ -213,6 +213,12 @@ class Replay(WorkflowLoop):
 
 
 _UNREAD = object()
+
+
+def _has_worked(request: Request, history: History) -> bool:
+    if request.kind == "step":  # a `once` step is cancelled only with proof that it did nothing
+        return history.calls[request.number or 0].state != "cancelled"
+    return request.kind == "child"
 
 
 def current_replay(what: str) -> Replay:
