@@ -261,3 +261,32 @@ def test_an_effect_that_was_cancelled_undone_runs_when_it_is_wanted_again(store,
     assert store.run(main, run_id="r").status == "failed"
     ran.append("mended")
     assert (store.resume("r", main).status, ran) == ("succeeded", ["mended", "sent"])
+
+
+def test_what_a_child_spent_before_a_crash_holds_back_its_siblings(project, store):
+    project.write("""
+        @wakelog.step
+        async def costly():
+            wakelog.spend(usd=5)
+
+        @wakelog.step
+        async def crash():
+            die_if("crash")
+
+        @wakelog.step
+        async def sibling():
+            note("sibling")
+            await asyncio.sleep(60 if flag("crash") else 0)
+
+        @wakelog.workflow
+        async def part():
+            await costly(), await crash()
+
+        @wakelog.workflow
+        async def main():
+            await wakelog.parallel([sibling(), wakelog.child(part)])
+    """).set("crash")
+    project.cli("run", "flow.py:main", "--id", "r", status=-signal.SIGKILL)
+    project.clear("crash")
+    assert project.resume(budget=wakelog.Budget(usd=5)).status == "blocked"
+    assert project.ran() == ["sibling"]

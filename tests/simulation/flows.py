@@ -157,6 +157,11 @@ class Replay:
         calls = [self.body(body, past, gates) for body in node.bodies.values()]
         return past.union(*await asyncio.gather(*calls))
 
+    async def task_group(self, node, past, gates):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self.body(it, past, gates)) for it in node.bodies.values()]
+        return past.union(*(task.result() for task in tasks))
+
     async def race(self, node, past, gates):
         seen = self.seen
 

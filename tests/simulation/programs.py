@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 LEAVES = {"step": 8, "once": 3, "receive": 1, "publish": 1, "sleep": 1}
-GROUPS = {"parallel": 3, "gather": 1, "race": 1}
+GROUPS = {"parallel": 3, "gather": 1, "task_group": 1, "race": 1}
 BLOCKS = GROUPS | {"approval": 2, "unchanged": 1, "child": 1, "queued": 1}
 
 

@@ -27,7 +27,7 @@ class Tally:
         self.activity: Activity = parent.activity if parent else Activity()
         self._run_id, self._budget, self._parent = run_id, budget, parent
         self._lock: threading.Lock = parent._lock if parent else threading.Lock()
-        self._budgeted: bool = bool(budget or (parent and parent._budgeted))
+        self.is_budgeted: bool = bool(budget or (parent and parent.is_budgeted))
 
     @property
     def spent(self) -> Spent:
@@ -61,7 +61,7 @@ class Tally:
         return Budget(**limits) if limits else None
 
     def over_budget(self, *, new_call: bool) -> str | None:
-        for tally in self._lineage() if self._budgeted else ():
+        for tally in self._lineage() if self.is_budgeted else ():
             if tally._budget and (
                 limit := tally._budget.reached_by(tally.spent, new_call=new_call)
             ):

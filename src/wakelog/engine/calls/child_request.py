@@ -107,6 +107,9 @@ class ChildRequest(Request):
         self._since = earlier.start.since if earlier else None
         self._id = (self.record and self.record.start.child) or self._id
         self._reported = self._counted = live.history.child_spent.get(self._id, Spent())
+        if self.record and live.tally.is_budgeted:  # before a sibling asks whether it may start
+            log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
+            self._count(live, log.history.spent)
         self.wake(live)
 
     def wake(self, live: Execution) -> None:
