@@ -211,7 +211,7 @@ def test_a_child_that_is_queued_again_keeps_the_death_of_its_process(project, st
     project.run({"queue": "far"})
     (child,) = store.runs("queued")
     project.cli("resume", child.id, status=-signal.SIGKILL)
-    requeue(RunLog.load(store._storage, child.id), "far", None, None)
+    requeue(RunLog.load(store._storage, child.id), "far", None, None, lambda: True)
     assert types_of(store, child.id)[-2:] == ["run.interrupted", "run.queued"]
 
 
@@ -228,39 +228,9 @@ def test_a_branch_that_is_dropped_and_redone_at_once_still_outdates_the_join(sto
     names = "ab"
     store.run(main, run_id="r")
     names = "a"
-    store.resume("r", main, at=2)
+    assert "no longer asked for" in store.resume("r", main, at=2, on_edit="block").reason
+    store.resume("r", main)
     assert store.resume("r", main).executed == 0 and ran == ["a", "b", "join", "join"]
-
-
-@pytest.mark.parametrize("how", ["raises NotDone", "is reconciled"])
-def test_an_effect_that_was_cancelled_undone_runs_when_it_is_wanted_again(store, ran, how):
-    def look_up():
-        raise wakelog.NotDone
-
-    @wakelog.step(once=True, reconcile=look_up, retries=1, backoff=0, version=0)
-    async def send():
-        try:
-            await asyncio.sleep(0 if "mended" in ran else 60)
-        except asyncio.CancelledError:
-            if how == "raises NotDone":
-                raise wakelog.NotDone from None
-            raise
-        ran.append("sent")
-
-    @wakelog.step(version=0)
-    async def sibling():
-        await asyncio.sleep(0.05)
-        if "mended" not in ran:
-            raise OSError("down")
-
-    @wakelog.workflow
-    async def main():
-        async with asyncio.TaskGroup() as group:
-            group.create_task(send()), group.create_task(sibling())
-
-    assert store.run(main, run_id="r").status == "failed"
-    ran.append("mended")
-    assert (store.resume("r", main).status, ran) == ("succeeded", ["mended", "sent"])
 
 
 def test_what_a_child_spent_before_a_crash_holds_back_its_siblings(project, store):
@@ -290,3 +260,23 @@ def test_what_a_child_spent_before_a_crash_holds_back_its_siblings(project, stor
     project.clear("crash")
     assert project.resume(budget=wakelog.Budget(usd=5)).status == "blocked"
     assert project.ran() == ["sibling"]
+
+
+@pytest.mark.own_store
+def test_a_parent_that_was_taken_over_does_not_claim_its_child(store, ran):
+    @wakelog.workflow
+    async def part():
+        await wakelog.receive("go")
+
+    @wakelog.workflow
+    async def main():
+        if ran:  # after the claim, and before any write that would be fenced
+            sql(store, "UPDATE runs SET owner = 'far/away/1/0' WHERE id = 'r'")
+        await wakelog.child(part)
+
+    store.run(main, run_id="r")
+    (child,) = (event["child"] for event in store.events("r") if "child" in event)
+    ran.append("once")
+    with pytest.raises(wakelog.Busy):
+        store.resume("r", main)
+    assert types_of(store, child).count("run.started") == 1

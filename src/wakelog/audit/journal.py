@@ -90,6 +90,9 @@ class _Walk:
                 self._resolved(event)
             case ev.FoundNotDone():
                 self._add("repair", "its reconcile found that nothing had happened", recovered=True)
+            case ev.CallCancelled(held=True):
+                self._settle(event.call, "it was cancelled, with no effect left in doubt")
+                self._blocked.pop(event.call, None)
             case ev.CallsSuperseded():
                 calls = ", ".join(map(str, event.calls[:8])) + ", …" * (len(event.calls) > 8)
                 self._add(

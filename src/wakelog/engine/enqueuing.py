@@ -72,11 +72,13 @@ def enqueue(
         log.amend(decide, whole_store=reason_to_skip is not None)
 
 
-def requeue(log: RunLog, queue: str, since: int | None, budget: Budget | None) -> None:
+def requeue(
+    log: RunLog, queue: str, since: int | None, budget: Budget | None, is_wanted: Callable[[], bool]
+) -> None:
     """Queue a child again, unless it is live. A new `since` supersedes its records."""
 
     def decide(row: RunRow | None) -> list[Draft]:
-        if row is None or ownership.has_live_owner(row):
+        if row is None or ownership.has_live_owner(row) or not is_wanted():
             return []
         log.check_unpruned()
         deaths = [ev.RunInterrupted(owner=row.owner or "")] if row.status == "running" else []

@@ -96,7 +96,7 @@ class Ledger:
     def release(self, request: Request) -> None:
         """Let an `unwanted` call's cancellation through. With no outcome, it can be asked again."""
         assert request.number
-        request.answered, event = True, ev.CallCancelled(call=request.number)
+        request.answered, event = True, ev.CallCancelled(call=request.number, held=True)
         self.add(event, then=lambda: self._replay.offer(request, event.seq))
 
     def fail(

@@ -62,7 +62,7 @@ class Intent:
     depth: int = 0
     since: int | None = None
     revive: bool = False  # continue even if it succeeded or was cancelled
-    admits: Callable[[RunRow], bool] | None = None  # a worker's last look, under the lock
+    admits: Callable[[RunRow], bool] | None = None  # a worker's or parent's look, under the lock
     is_limited: bool = False  # and that look is at other runs too
     spreads: Callable[[Workflow[..., Any]], bool] | None = None  # children left to other workers
 

@@ -253,6 +253,8 @@ class CallSucceeded(CallEvent, tag="call.succeeded", kw_only=True):
 class CallCancelled(CallEvent, tag="call.cancelled", kw_only=True):
     """The workflow stopped waiting for the call."""
 
+    held: bool = False  # the cancellation waited until here, for an effect to be settled
+
 
 class CallResolved(CallEvent, tag="call.resolved", kw_only=True):
     """An operator's decision. Payload: the result or failure that the call now has, if new."""

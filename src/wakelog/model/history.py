@@ -29,6 +29,7 @@ class CallRecord:
         "once",
         "outcome",
         "probed",
+        "released_seq",
         "start",
         "state",
         "superseded",
@@ -46,7 +47,8 @@ class CallRecord:
         self.superseded: str | None = None  # why
         self.once = start.once
         self.doubt = start.kind == "step"  # its last attempt may or may not have had its effect
-        self.decided = False  # a person has said that it may run
+        self.decided = False  # a person has said that it may run, though it looks like a repeat
+        self.released_seq: int | None = None  # while cancelled: where a held cancellation ended
         # For the probe of an `unchanged` block.
         self.probed: str | None = None  # the payload that it is now expected to return
         self.drift: ev.ProbeDiffered | None = None
@@ -291,6 +293,9 @@ class History:
         record = self.calls[event.call]
         self._return_signal(record)
         record.state, record.outcome = "cancelled", None
+        record.released_seq = event.seq if event.held else None
+        if event.held:  # whatever the run does next, it starts afresh if it is wanted again
+            record.decided, record.failures = False, 0
         self._withdraw_request(event.call)
 
     def _call_resolved(self, event: ev.CallResolved) -> None:
@@ -302,13 +307,13 @@ class History:
         if event.action != "fail" and event.arguments is None:
             if record.is_held and record.last_failure and record.last_failure.repeats:
                 self.settled.append(record.last_failure.repeats)
-                record.last_failure = None
+                record.last_failure, record.decided = None, event.action == "retry"
             record.doubt = False
         if event.arguments is not None:
             record.arguments, record.code = event.arguments, event.code or ""
         if event.action == "retry":
             self._return_signal(record)
-            record.doubt, record.decided = False, True
+            record.doubt = False
             record.reopen()
         elif event.payload:
             record.state = "failed" if event.action == "fail" else "succeeded"

@@ -54,13 +54,12 @@ class ChildRequest(Request):
             replay.intent,
             arguments=rebuild(self.arguments.tree, replay.classes, self, "arguments"),
             at=None,
-            admits=None,
             is_limited=False,
             until="idle",
             parent=replay.log.run_id,
             gates=self.branch.gates,
             depth=replay.intent.depth + 1,
-            **{"since": self._since, "revive": True, "budget": None, **changes},
+            **{"since": self._since, "revive": True, "budget": None, "admits": None, **changes},
         )
 
     def _rehearse(self, replay: Replay, start: ev.CallStarted, *, handled: bool) -> Replay | None:
@@ -107,10 +106,16 @@ class ChildRequest(Request):
         self._since = earlier.start.since if earlier else None
         self._id = (self.record and self.record.start.child) or self._id
         self._reported = self._counted = live.history.child_spent.get(self._id, Spent())
-        if self.record and live.tally.is_budgeted:  # before a sibling asks whether it may start
-            log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
-            self._count(live, log.history.spent)
+        if self.record and live.tally.is_budgeted:
+            self._count_unreported(live)
         self.wake(live)
+
+    def _count_unreported(self, live: Execution) -> None:
+        """Before a sibling asks whether it may start. A queued child has a budget of its own."""
+        row = live.runtime.storage.journal.row(self._id)
+        if row and not row.queue:
+            self._count(live, RunLog.load(live.runtime.storage, self._id).history.spent)
+            self._report_spending(live)
 
     def wake(self, live: Execution) -> None:
         live.stop_waiting(self)
@@ -158,6 +163,7 @@ class ChildRequest(Request):
         intent = self._intent(
             live.replay,
             budget=live.tally.left(self._counted) if log.exists and history.created.queue else None,
+            admits=lambda _: live.recorder.is_still_owner(),
             explicit=live.intent.explicit and first,
             retry_failed=live.intent.retry_failed and first,
             revive=not cancelled_alone

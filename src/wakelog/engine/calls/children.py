@@ -90,7 +90,8 @@ class _Child(ChildRequest):
         storage = live.runtime.storage
         live.recorder.check_lease()
         if existing:
-            requeue(existing, queue, self._since, live.tally.left(existing.history.spent))
+            budget = live.tally.left(existing.history.spent)
+            requeue(existing, queue, self._since, budget, live.recorder.is_still_owner)
         else:
             enqueue(
                 storage,

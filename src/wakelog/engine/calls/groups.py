@@ -33,10 +33,9 @@ class _Drop(Request):
     def match(self, replay: Replay) -> None:
         if not self._records:
             return replay.offer(self, replay.history.raised_joins[self._address])
-        if current := [record for record in self._records if record.superseded is None]:
-            first = min(current, key=lambda record: record.start.call)
-            why = f"{first} is no longer asked for with those arguments"
-            reuse.differs(self, ev.Difference(why, first.start.call))
+        first = min(self._records, key=lambda record: record.start.call)
+        why = f"{first} is no longer asked for with those arguments"
+        reuse.differs(self, ev.Difference(why, first.start.call))
         return replay.unanswered.append(self)
 
     def launch(self, live: Execution) -> None:

@@ -10,7 +10,6 @@ from wakelog.engine.calls.steps import StepRequest, Then
 from wakelog.engine.ending import capture_failure
 from wakelog.engine.execution import Execution
 from wakelog.engine.waits import Wait
-from wakelog.engine.workflow.replay import Replay
 from wakelog.model import clock
 from wakelog.model import events as ev
 from wakelog.model.errors import Blocked, NotDone, StepError, summarize
@@ -28,11 +27,6 @@ class OnceRequest(StepRequest):
     _looked_for_repeats = False
     _acting: asyncio.Task[Any] | None = None
 
-    def is_unsettled(self, replay: Replay) -> bool:
-        """A replay that only repeats a cancellation has nothing to wait for."""
-        record = self.record
-        return bool(self.attempt or not record or record.doubt or record.state != "cancelled")
-
     def interrupt(self, live: Execution) -> None:
         if self._acting:
             self._acting.cancel()
@@ -48,7 +42,9 @@ class OnceRequest(StepRequest):
             super()._after(failure, live)
 
     def _next_after(self, error: Exception) -> Then:
-        return super()._next_after(error) if isinstance(error, NotDone) else "block"
+        if not isinstance(error, NotDone):
+            return "block"
+        return "retry" if self.unwanted else super()._next_after(error)
 
     def _failure(self, error: Exception, how: ev.How, then: Then) -> ev.AttemptFailed:
         event = super()._failure(error, how, then)

@@ -90,6 +90,11 @@ class Recorder:
         while self._renewed_at.seconds() >= self._lease_seconds * 0.75:
             self._renew()
 
+    def is_still_owner(self) -> bool:
+        """For a write to another run, under that run's lock, which this lease does not fence."""
+        row = self.log.storage.journal.row(self.log.run_id)
+        return row is not None and row.owner == self.owner
+
     def tick(self, *, looks: bool) -> None:
         """The keeper's round: renew the lease, send late events and maybe look for news."""
         self._context.run(self._tick, looks)  # so that it waits out an outage as the run would

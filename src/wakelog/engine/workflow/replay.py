@@ -86,6 +86,22 @@ class Replay(WorkflowLoop):
         if not self.closing:
             self.withdrawn.append(request)
 
+    def holds_cancellation(self, request: Request) -> bool:
+        """If so, the call will be handed back once it is settled, or where it was the last time."""
+        if not request.settles_before_cancel:
+            return False
+        record = request.record
+        released_seq = record and record.state == "cancelled" and record.released_seq
+        if released_seq and request in self.unanswered:
+            self.unanswered.remove(request)
+            request.answered = True
+            self.offer(request, released_seq)
+        elif request.is_unsettled(self):
+            self.unwanted.append(request)
+        else:
+            return False
+        return True
+
     def caught_up(self) -> asyncio.Future[None]:
         """Done once the record has no more outcomes to hand back."""
         self._catching_up.append(self.create_future())
@@ -245,7 +261,7 @@ async def ask(request: Request, ordinal: int | None = None) -> Any:
         await replay.submit(request, ordinal)
     except asyncio.CancelledError:
         is_begun = request.number and request.future.cancelled() and not replay.closing
-        if request.settles_before_cancel and is_begun and request.is_unsettled(replay):
+        if is_begun and replay.holds_cancellation(request):
             await _settled(request, replay)
         else:
             replay.withdraw(request)
@@ -258,7 +274,6 @@ async def ask(request: Request, ordinal: int | None = None) -> Any:
 async def _settled(request: Request, replay: Replay) -> None:
     """Hold the cancellation back, so that the workflow cannot go on past an effect in doubt."""
     request.unwanted = True
-    replay.unwanted.append(request)
     while not replay.closing:
         request.future = replay.create_future()
         with contextlib.suppress(asyncio.CancelledError):
