@@ -186,3 +186,20 @@ def test_the_parents_budget_covers_its_children(family):
     assert (run.status, family.ran()) == ("blocked", ["prepare", "fetch 1"])
     run = family.resume(budget=wakelog.Budget(usd=5))
     assert (run.result, run.spent) == ([1, 2], (2, 0, 6))
+
+
+def test_a_run_that_stays_until_done_hears_a_signal_to_its_grandchild(store):
+    @wakelog.workflow
+    async def nest(depth):
+        return await (wakelog.child(nest, {"depth": depth - 1}) if depth else wakelog.receive("x"))
+
+    def send():
+        def waiting():
+            family = store._storage.family("r")
+            return len(family) == 3 and family[0].status == "waiting" and family[-1].id
+
+        store.signal(eventually(waiting), "x", 7)
+
+    (sender := threading.Thread(target=send)).start()
+    assert store.run(nest, {"depth": 2}, run_id="r", until="done").result == 7
+    sender.join()

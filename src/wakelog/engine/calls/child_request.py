@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -32,6 +32,9 @@ def child_id(parent_id: str, workflow: str, arguments: str, occurrence: int) -> 
     return sha256(f"{parent_id}\0{workflow}\0{arguments}\0{occurrence}".encode()).hexdigest()[:16]
 
 
+_SECONDS_BETWEEN_LOOKS_A_RUN = 0.002
+
+
 class ChildRequest(Request):
     kind = "child"
 
@@ -41,6 +44,8 @@ class ChildRequest(Request):
     _since: int | None = None
     _execution: Execution | None = None
     _entered = False
+    _looks_below_at = 0.0
+    _due_below: frozenset[tuple[str, datetime]] = frozenset()
     # Of the child's spending, what the parent's tally and the parent's journal hold.
     _counted = _reported = Spent()
 
@@ -263,8 +268,19 @@ class ChildRequest(Request):
         row = live.runtime.storage.journal.row(self._id)
         if row and not ownership.has_live_owner(row):
             is_due = row.wake_at is not None and row.wake_at <= clock.now()
-            if is_due or row.status not in ("waiting", "blocked"):
+            if is_due or row.status not in ("waiting", "blocked") or self._has_news_below(live):
                 self.wake(live)
+
+    def _has_news_below(self, live: Execution) -> bool:
+        """A signal or an answer to the child's own children shows only in their rows."""
+        if live.host.time() < self._looks_below_at:
+            return False
+        rows, now = live.runtime.storage.family(self._id)[1:], clock.now()
+        self._looks_below_at = live.host.time() + len(rows) * _SECONDS_BETWEEN_LOOKS_A_RUN
+        due = {(it.id, it.wake_at) for it in rows if it.wake_at and it.wake_at <= now}
+        # Each counts once, since the child may no longer get as far as that run.
+        is_news, self._due_below = not due <= self._due_below, frozenset(due)
+        return is_news
 
     def is_unsettled(self, replay: Replay) -> bool:
         child = self._id or (self.record and self.record.start.child) or ""

@@ -64,6 +64,8 @@ class _Child(ChildRequest):
         if row.status == "cancelled" and row.queue:
             log = RunLog.load(live.runtime.storage, self._id)
             if log.history.is_cancelled_through_parent:  # which has since been resumed
+                if unmatched_in(live.replay):
+                    return False  # as in `_chosen_queue`
                 return self._wait_for_word(live, self._enqueue(live, row.queue, log))
         self._conclude(live, _ending_of(live, row))
         return True

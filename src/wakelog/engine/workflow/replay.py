@@ -90,13 +90,13 @@ class Replay(WorkflowLoop):
         """If so, the call will be handed back once it is settled, or where it was the last time."""
         if not request.settles_before_cancel:
             return False
-        record = request.record
-        released_seq = record and record.state == "cancelled" and record.released_seq
-        if released_seq and request in self.unanswered:
+        replayed = request.record if request in self.unanswered else None
+        if replayed and replayed.state == "cancelled" and replayed.released_seq:
             self.unanswered.remove(request)
             request.answered = True
-            self.offer(request, released_seq)
-        elif request.is_unsettled(self):
+            self.offer(request, replayed.released_seq)
+        # One that is not on record as cancelled was being held when the run stopped.
+        elif (replayed and replayed.state != "cancelled") or request.is_unsettled(self):
             self.unwanted.append(request)
         else:
             return False
