@@ -90,6 +90,7 @@ def sql(store, statement, *values):
         ]
         return rows if rows[1:] else rows[0] if rows else None
     connection = apsw.Connection(f"{store.location}/wakelog.db")
+    connection.set_busy_timeout(10_000)  # a live run may be committing
     try:
         return connection.execute(statement, values).get
     finally:
