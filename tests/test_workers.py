@@ -202,10 +202,10 @@ def test_concurrency_holds_across_processes(project, store):
         await hold()
     """)
     project.cli("policy", "set", "queue.gpu.concurrency", "2")
+    assert project.json("start", "flow.py:main", "--queue", "gpu")["status"] == "queued"
     workers = [project.start("worker", "flow.py") for _ in range(3)]
     for worker in workers:
         assert "Working on main" in worker.stderr.readline()
-    assert project.json("start", "flow.py:main", "--queue", "gpu")["status"] == "queued"
     for _ in range(11):
         store.start(project.load().main, queue="gpu")
     eventually(lambda: len(store.runs("succeeded")) == 12)
