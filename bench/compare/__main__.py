@@ -90,6 +90,8 @@ def main():
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     parser.add_argument("--chart", help="a PNG file to write")
     given = parser.parse_args()
+    if unknown := set(given.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     tools = given.tool or (["wakelog", "DBOS", "floor"] if given.postgres else list(TOOLS))
     needed = {"temporal"} if "Temporal" in tools else set()
     if not services.running().keys() >= needed | ({"postgres"} if given.postgres else set()):
