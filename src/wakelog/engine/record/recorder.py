@@ -91,8 +91,8 @@ class Recorder:
             self._renew()
 
     def is_still_owner(self) -> bool:
-        """For a write to another run, under that run's lock, which this lease does not fence."""
-        row = self.log.storage.journal.row(self.log.run_id)
+        """For what the append's own fence does not cover: a read, or a write to another run."""
+        row = self._journal.row(self.log.run_id)
         return row is not None and row.owner == self.owner
 
     def tick(self, *, looks: bool) -> None:
@@ -140,8 +140,7 @@ class Recorder:
         if self._pending and time.monotonic() - self._pending_since >= _RIDE_SECONDS:
             self._commit()
         elif entries := self._journal.entries(self.log.run_id, self.log.head.seq):
-            row = self._journal.row(self.log.run_id)
-            if row is None or row.owner != self.owner:
+            if not self.is_still_owner():
                 raise taken_over(self.log.run_id)
             self.committed += self.log.follow(entries)
 
