@@ -149,7 +149,9 @@ def test_schedules_and_queue_limits_hold(project, store):
         lambda: len(store.runs("succeeded")) >= 6 and store.runs("succeeded", prefix="main@")
     )
     assert store.runs("failed") == []
-    assert "ACTIVITY_TASK_STARTED" in history(store, store.runs("succeeded", prefix="main@")[-1].id)
+    # Temporal hears of a turn's end after the store does, and only then lists its start.
+    scheduled = store.runs("succeeded", prefix="main@")[-1].id
+    eventually(lambda: "ACTIVITY_TASK_STARTED" in history(store, scheduled))
 
 
 def approved_and_finished(project, example, *arguments):
