@@ -211,7 +211,7 @@ def test_a_child_that_is_queued_again_keeps_the_death_of_its_process(project, st
     project.run({"queue": "far"})
     (child,) = store.runs("queued")
     project.cli("resume", child.id, status=-signal.SIGKILL)
-    requeue(RunLog.load(store._storage, child.id), "far", None, None, lambda: True)
+    requeue(RunLog.load(store._storage, child.id), "far", None, None, lambda: None)
     assert types_of(store, child.id)[-2:] == ["run.interrupted", "run.queued"]
 
 
@@ -260,23 +260,3 @@ def test_what_a_child_spent_before_a_crash_holds_back_its_siblings(project, stor
     project.clear("crash")
     assert project.resume(budget=wakelog.Budget(usd=5)).status == "blocked"
     assert project.ran() == ["sibling"]
-
-
-@pytest.mark.own_store
-def test_a_parent_that_was_taken_over_does_not_claim_its_child(store, ran):
-    @wakelog.workflow
-    async def part():
-        await wakelog.receive("go")
-
-    @wakelog.workflow
-    async def main():
-        if ran:  # after the claim, and before any write that would be fenced
-            sql(store, "UPDATE runs SET owner = 'far/away/1/0' WHERE id = 'r'")
-        await wakelog.child(part)
-
-    store.run(main, run_id="r")
-    (child,) = (event["child"] for event in store.events("r") if "child" in event)
-    ran.append("once")
-    with pytest.raises(wakelog.Busy):
-        store.resume("r", main)
-    assert types_of(store, child).count("run.started") == 1

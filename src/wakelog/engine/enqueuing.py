@@ -40,14 +40,17 @@ def enqueue(
     parent: str | None = None,
     since: int | None = None,
     reason_to_skip: Callable[[], str | None] | None = None,
+    fence: Callable[[], None] | None = None,
 ) -> None:
-    """A run that exists is left as it is. `reason_to_skip` is asked under the store's lock."""
+    """A run that exists is left as it is. `reason_to_skip` and `fence` are asked under a lock."""
     check_place(queue, priority)
     intent = opening.Intent(on_edit="keep", arguments=arguments, budget=budget, parent=parent)
     starter = operations.operator() if by is None else check_name(by, "The starter's name")
     log = RunLog(storage, run_id, refresh=False)
 
     def decide(row: RunRow | None) -> list[Draft]:
+        if fence:
+            fence()
         if row:
             if not row.pruned:
                 opening.new_arguments(log, workflow, intent)
@@ -66,24 +69,24 @@ def enqueue(
             return [created, Draft(log.completed(ev.RunStopped(status="cancelled", reason=reason)))]
         return [created]
 
-    if reason_to_skip or not log.try_create(decide):
+    if reason_to_skip or fence or not log.try_create(decide):
         storage.vault.refresh()
         log.read(missing_ok=True)
         log.amend(decide, whole_store=reason_to_skip is not None)
 
 
 def requeue(
-    log: RunLog, queue: str, since: int | None, budget: Budget | None, is_wanted: Callable[[], bool]
+    log: RunLog, queue: str, since: int | None, budget: Budget | None, fence: Callable[[], None]
 ) -> None:
     """Queue a child again, unless it is live. A new `since` supersedes its records."""
 
     def decide(row: RunRow | None) -> list[Draft]:
-        if row is None or ownership.has_live_owner(row) or not is_wanted():
+        fence()
+        if row is None or ownership.has_live_owner(row):
             return []
         log.check_unpruned()
-        deaths = [ev.RunInterrupted(owner=row.owner or "")] if row.status == "running" else []
         return [
-            *map(Draft, deaths),
+            *ownership.death_of_owner(row),
             *opening.redo(log, since=since),
             Draft(ev.RunQueued(queue=queue, since=since, budget=budget)),
         ]

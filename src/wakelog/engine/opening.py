@@ -62,8 +62,9 @@ class Intent:
     depth: int = 0
     since: int | None = None
     revive: bool = False  # continue even if it succeeded or was cancelled
-    admits: Callable[[RunRow], bool] | None = None  # a worker's or parent's look, under the lock
+    admits: Callable[[RunRow], bool] | None = None  # a worker's look, under the lock
     is_limited: bool = False  # and that look is at other runs too
+    fence: Callable[[], None] | None = None  # a parent's, which raises if it has lost its own run
     spreads: Callable[[Workflow[..., Any]], bool] | None = None  # children left to other workers
 
     def __post_init__(self) -> None:
@@ -100,6 +101,8 @@ def open_run(
     def decide(row: RunRow | None) -> list[Draft]:
         nonlocal status_before
         status_before = row.status if row else None
+        if intent.fence:
+            intent.fence()
         if row and ownership.has_live_owner(row):
             new_arguments(log, workflow, intent)  # a conflict is the more useful thing to hear
             raise Busy(f"Run {row.id} is being run by {ownership.describe(row.owner or '')}.")
@@ -109,9 +112,9 @@ def open_run(
         return drafts
 
     try:
-        is_unread = not log.exists
-        if not (is_unread and log.try_create(decide, runtime.lease_seconds)):
-            if is_unread:
+        needs_lock = log.exists or intent.fence
+        if needs_lock or not log.try_create(decide, runtime.lease_seconds):
+            if not log.exists:
                 vault.refresh()
                 log.read(missing_ok=True)
             if log.payloads.needs_key or vault.encrypts_everything():
@@ -176,7 +179,7 @@ def opening_events(
         return []
     redone = redo(log, intent.at, intent.since)
     crashed = row.status == "running"
-    drafts = [Draft(ev.RunInterrupted(owner=row.owner or ""))] if crashed else []
+    drafts = ownership.death_of_owner(row)
     if refusal := _reason_not_to_start(log, intent, crashed, bool(redone)):
         if not crashed and (row.status, row.reason) == refusal:
             return []

@@ -68,13 +68,11 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
         events: list[ev.Event] = [ev.CancelRequested(by=by, through_parent=through_parent)]
         if ownership.has_live_owner(row):
             return [] if log.history.cancel else [Draft(events[0])]
-        if row.status == "running":
-            events.insert(0, ev.RunInterrupted(owner=row.owner or ""))
         pending = (r for r in log.history.current() if r.state == "open")
         events += [ev.CallCancelled(call=record.start.call) for record in pending]
         totals = log.history.spent._asdict()
         stop = ev.RunStopped(status="cancelled", reason=f"cancelled by {by}", **totals)
-        return list(map(Draft, [*events, log.completed(stop)]))
+        return [*ownership.death_of_owner(row), *map(Draft, [*events, log.completed(stop)])]
 
     def cancel() -> None:
         log = next(logs)

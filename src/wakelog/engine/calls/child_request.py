@@ -168,7 +168,7 @@ class ChildRequest(Request):
         intent = self._intent(
             live.replay,
             budget=live.tally.left(self._counted) if log.exists and history.created.queue else None,
-            admits=lambda _: live.recorder.is_still_owner(),
+            fence=live.recorder.fence,
             explicit=live.intent.explicit and first,
             retry_failed=live.intent.retry_failed and first,
             revive=not cancelled_alone

@@ -93,7 +93,7 @@ class _Child(ChildRequest):
         live.recorder.check_lease()
         if existing:
             budget = live.tally.left(existing.history.spent)
-            requeue(existing, queue, self._since, budget, live.recorder.is_still_owner)
+            requeue(existing, queue, self._since, budget, live.recorder.fence)
         else:
             enqueue(
                 storage,
@@ -105,6 +105,7 @@ class _Child(ChildRequest):
                 budget=live.tally.left(Spent()),
                 parent=live.log.run_id,
                 since=self._since,
+                fence=live.recorder.fence,
             )
         return row_of(storage, self._id)
 

@@ -7,7 +7,9 @@ import platform
 from hashlib import sha256
 from pathlib import Path
 
+from wakelog.model.events import RunInterrupted
 from wakelog.model.rows import RunRow
+from wakelog.storage.appender import Draft
 
 _held_here: set[str] = set()
 
@@ -61,6 +63,11 @@ def _is_running(pid: int) -> bool:
         return False
     except psutil.AccessDenied:
         return True
+
+
+def death_of_owner(row: RunRow) -> list[Draft]:
+    """What to write first to a run with no live owner, if it was left running."""
+    return [Draft(RunInterrupted(owner=row.owner or ""))] if row.status == "running" else []
 
 
 def as_seen(row: RunRow) -> RunRow:

@@ -90,10 +90,11 @@ class Recorder:
         while self._renewed_at.seconds() >= self._lease_seconds * 0.75:
             self._renew()
 
-    def is_still_owner(self) -> bool:
+    def fence(self) -> None:
         """For what the append's own fence does not cover: a read, or a write to another run."""
         row = self._journal.row(self.log.run_id)
-        return row is not None and row.owner == self.owner
+        if row is None or row.owner != self.owner:
+            raise taken_over(self.log.run_id)
 
     def tick(self, *, looks: bool) -> None:
         """The keeper's round: renew the lease, send late events and maybe look for news."""
@@ -140,8 +141,7 @@ class Recorder:
         if self._pending and time.monotonic() - self._pending_since >= _RIDE_SECONDS:
             self._commit()
         elif entries := self._journal.entries(self.log.run_id, self.log.head.seq):
-            if not self.is_still_owner():
-                raise taken_over(self.log.run_id)
+            self.fence()
             self.committed += self.log.follow(entries)
 
     def _renew(self) -> None:
