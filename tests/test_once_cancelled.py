@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import wakelog
+from rig import calls_of, eventually
 
 
 def not_done(*_):
@@ -183,3 +184,57 @@ def test_a_childs_doubt_that_is_resolved_between_executions_keeps_its_place(stor
     assert store.run(main, run_id="r").status == "blocked" and ran[-1] == "sibling"
     store.resolve("r", action="retry")
     assert (store.resume("r", main).executed, ran[-2:]) == (0, ["sibling", "gave up"])
+
+
+@pytest.mark.parametrize("until", ["idle", "done"])
+def test_cancelling_the_run_does_not_end_a_held_cancellation(store, ran, background, until):
+    @wakelog.step(once=True, version=0)
+    async def send():
+        ran.append("sending")
+        await asyncio.sleep(60)
+
+    @wakelog.step(version=0)
+    async def has_begun():
+        while not ran:
+            await asyncio.sleep(0.005)
+
+    @wakelog.step(version=0)
+    async def count(given_up):
+        ran.append(given_up)
+
+    @wakelog.workflow
+    async def part():
+        await send()
+
+    @wakelog.workflow
+    async def main():
+        given_up = []
+
+        async def give_up():
+            task = asyncio.create_task(wakelog.child(part))
+            await has_begun()
+            task.cancel()
+            await asyncio.wait([task])
+            given_up.append(task)
+
+        async def sibling():
+            await wakelog.receive("go")
+            await count(len(given_up))
+
+        await asyncio.gather(give_up(), sibling())
+
+    def is_blocked():
+        return "r" in [run.id for run in store.runs("blocked")]
+
+    first = background(store.run, main, run_id="r", until=until)
+    eventually(is_blocked)
+    store.signal("r", "go")
+    if until == "idle":
+        first.result(), store.resume("r", main)
+    eventually(lambda: 0 in ran and calls_of(store, "r")[-1]["state"] == "succeeded")
+    store.cancel("r")
+    first.result()
+    (child,) = (run.id for run in store.runs() if run.parent)
+    store.resolve(child, action="retry")
+    for _ in range(2):
+        assert (store.resume("r", main).status, ran) == ("succeeded", ["sending", 0])

@@ -69,7 +69,7 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
         if ownership.has_live_owner(row):
             return [] if log.history.cancel else [Draft(events[0])]
         pending = (r for r in log.history.current() if r.state == "open")
-        events += [ev.CallCancelled(call=record.start.call) for record in pending]
+        events += [ev.CallCancelled(call=record.start.call, with_run=True) for record in pending]
         totals = log.history.spent._asdict()
         stop = ev.RunStopped(status="cancelled", reason=f"cancelled by {by}", **totals)
         return [*ownership.death_of_owner(row), *map(Draft, [*events, log.completed(stop)])]

@@ -254,6 +254,7 @@ class CallCancelled(CallEvent, tag="call.cancelled", kw_only=True):
     """The workflow stopped waiting for the call."""
 
     held: bool = False  # the cancellation waited until here, for an effect to be settled
+    with_run: bool = False  # the workflow was still waiting for it when the run ended
 
 
 class CallResolved(CallEvent, tag="call.resolved", kw_only=True):

@@ -20,6 +20,7 @@ class CallRecord:
     __slots__ = (
         "arguments",
         "attempts",
+        "cancelled_with_run",
         "code",
         "decided",
         "doubt",
@@ -49,6 +50,7 @@ class CallRecord:
         self.doubt = start.kind == "step"  # its last attempt may or may not have had its effect
         self.decided = False  # a person has said that it may run, though it looks like a repeat
         self.released_seq: int | None = None  # while cancelled: where a held cancellation ended
+        self.cancelled_with_run = False
         # For the probe of an `unchanged` block.
         self.probed: str | None = None  # the payload that it is now expected to return
         self.drift: ev.ProbeDiffered | None = None
@@ -66,6 +68,11 @@ class CallRecord:
         """Its last attempt began, and nothing says how it ended."""
         has_failed = self.last_failure and self.last_failure.attempt == self.attempts
         return self.state == "open" and self.doubt and not has_failed
+
+    @property
+    def was_given_up(self) -> bool:
+        """Cancelled by the workflow, which went on without it."""
+        return self.state == "cancelled" and not self.cancelled_with_run
 
     @property
     def may_have_acted(self) -> bool:
@@ -294,6 +301,7 @@ class History:
         self._return_signal(record)
         record.state, record.outcome = "cancelled", None
         record.released_seq = event.seq if event.held else None
+        record.cancelled_with_run = event.with_run
         if event.held:  # whatever the run does next, it starts afresh if it is wanted again
             record.decided, record.failures = False, 0
         self._withdraw_request(event.call)

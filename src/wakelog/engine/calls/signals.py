@@ -62,7 +62,7 @@ class _Receive(Request):
     def abandon(self, live: Execution) -> None:
         # Even if it was answered: the signal goes back.
         if self.number and self.error is None and not self.is_recorded_as_cancelled(live):
-            live.ledger.add_now(ev.CallCancelled(call=self.number))
+            live.ledger.add_now(ev.CallCancelled(call=self.number, with_run=live.winding_down))
 
 
 def receive(name: str, timeout: Duration | None = None) -> Coroutine[Any, Any, Any]:

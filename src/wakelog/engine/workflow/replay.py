@@ -95,8 +95,8 @@ class Replay(WorkflowLoop):
             self.unanswered.remove(request)
             request.answered = True
             self.offer(request, replayed.released_seq)
-        # One that is not on record as cancelled was being held when the run stopped.
-        elif (replayed and replayed.state != "cancelled") or request.is_unsettled(self):
+        # One that is not on record as given up was being held when the run stopped.
+        elif (replayed and not replayed.was_given_up) or request.is_unsettled(self):
             self.unwanted.append(request)
         else:
             return False

@@ -78,9 +78,11 @@ class Request:
 
     def abandon(self, live: "Execution") -> None:
         if self.number and not self.answered and not self.is_recorded_as_cancelled(live):
-            live.ledger.add(ev.CallCancelled(call=self.number))
+            live.ledger.add(ev.CallCancelled(call=self.number, with_run=live.winding_down))
 
     def is_recorded_as_cancelled(self, live: "Execution") -> bool:
         """Then the replay is only repeating a cancellation."""
         record = live.history.calls.get(self.number or 0)
-        return record is not None and record.state == "cancelled"
+        if record is None or record.state != "cancelled":
+            return False
+        return record.was_given_up or live.winding_down
