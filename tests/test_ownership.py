@@ -9,6 +9,7 @@ import pytest
 
 import wakelog
 from rig import another_store, calls_of, eventually, types_of
+from wakelog.engine.record import ownership
 from wakelog.model import clock
 
 WORK = """
@@ -97,6 +98,20 @@ def test_a_dead_owner_is_noticed_at_once_even_as_a_zombie(work):
     assert work.store.runs("running") == []
     work.clear("hold 1")
     assert work.run().reused == 1
+
+
+@pytest.mark.parametrize("look", ["get", "describe"])
+def test_a_run_that_ends_while_it_is_read_does_not_show_as_interrupted(work, monkeypatch, look):
+    process = hold_in_step_one(work, lease=3600)
+
+    def finish_first(row, has_live_owner=ownership.has_live_owner):
+        (work.folder / "hold 1").unlink(missing_ok=True)
+        process.wait()
+        return has_live_owner(row)
+
+    monkeypatch.setattr(ownership, "has_live_owner", finish_first)
+    seen = getattr(work.store, look)("r")
+    assert (seen.status if look == "get" else seen["status"]) == "succeeded"
 
 
 def test_a_skewed_clock_steals_no_lease_and_changes_no_order(work, monkeypatch):

@@ -420,7 +420,7 @@ class Store:
         log, events = RunLog(self._storage, check_run_id(run_id)), []
         while True:  # until the row and the events are of the same moment
             events += log.read()
-            row = self._row(run_id)
+            row = ownership.as_seen(self._row(run_id), self._storage.journal)
             if (row.stop_seq or 0) <= log.head.seq:
                 break
         described = overview.describe(log, row, events if calls else None)

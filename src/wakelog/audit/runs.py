@@ -95,7 +95,7 @@ class RunAuditor:
         if self._earlier:  # a journal does not say when its writer died
             return self._earlier.status == "interrupted"
         row = self._storage.journal.row(run_id)
-        return bool(row and ownership.as_seen(row).status == "interrupted")
+        return bool(row and ownership.as_seen(row, self._storage.journal).status == "interrupted")
 
     def _attempts(
         self, log: RunLog, history: History, events: list[ev.Event], order: _Order

@@ -19,8 +19,8 @@ _PREVIEW_BYTES = 4096  # previews of a growing transcript must not cost its squa
 
 
 def describe(log: RunLog, row: RunRow, events: list[ev.Event] | None) -> dict[str, Any]:
-    """Pass the run's `events` to have its calls described too."""
-    history, row = log.history, ownership.as_seen(row)
+    """`row` is `as_seen`. Pass the run's `events` to have its calls described too."""
+    history = log.history
     stop = history.last_stop if row.stop_seq else None
     outcome = _shown(log, stop.payload) if stop else None
     failure = outcome if outcome and row.status == "failed" else {}

@@ -60,6 +60,7 @@ def just_ended(log: RunLog, end: Ending) -> Run:
 
 def stored(storage: Storage, row: RunRow, classes: Classes, *, read_now: bool) -> Run:
     """`read_now` fetches the outcome at once, so that `.result` works after the store is closed."""
+    row = ownership.as_seen(row, storage.journal)
     trees: list[Any] = []
 
     def read() -> Any:
@@ -77,7 +78,7 @@ def stored(storage: Storage, row: RunRow, classes: Classes, *, read_now: bool) -
     if read_now and row.status in ("succeeded", "failed"):
         with contextlib.suppress(StorageError, Pruned):  # `.result` raises it, if it is wanted
             read()
-    return Run(ownership.as_seen(row), outcome)
+    return Run(row, outcome)
 
 
 class Event(dict[str, Any]):

@@ -10,6 +10,7 @@ from pathlib import Path
 from wakelog.model.events import RunInterrupted
 from wakelog.model.rows import RunRow
 from wakelog.storage.appender import Draft
+from wakelog.storage.interfaces import Journal
 
 _held_here: set[str] = set()
 
@@ -70,8 +71,10 @@ def death_of_owner(row: RunRow) -> list[Draft]:
     return [Draft(RunInterrupted(owner=row.owner or ""))] if row.status == "running" else []
 
 
-def as_seen(row: RunRow) -> RunRow:
+def as_seen(row: RunRow, journal: Journal) -> RunRow:
     """The row with its true status: a dead owner cannot record that it died."""
-    if row.status == "running" and row.owner and not has_live_owner(row):
-        return row._replace(status="interrupted", reason=f"{describe(row.owner)} is gone")
+    while row.status == "running" and (owner := row.owner) and not has_live_owner(row):
+        row = journal.row(row.id) or row  # the owner may have finished since the row was read
+        if row.status == "running" and row.owner == owner and not has_live_owner(row):
+            return row._replace(status="interrupted", reason=f"{describe(owner)} is gone")
     return row
