@@ -6,6 +6,7 @@ import pytest
 
 import wakelog
 from rig import eventually, sql, types_of
+from wakelog.engine import operations
 from wakelog.engine.record import ownership
 from wakelog.engine.record.recorder import Recorder
 
@@ -84,3 +85,28 @@ def test_a_parent_looks_again_at_a_child_that_another_process_holds(store, ran, 
     assert waiting.status == "waiting" and "is being run by" in waiting.reason
     assert store.events("r")[-1]["wake_at"]  # for a worker, in case no word ever comes
     assert alone.result().status == "succeeded"
+
+
+@pytest.mark.own_store
+@pytest.mark.parametrize("why", ["it is left behind", "an edit drops it"])
+def test_a_parent_that_was_taken_over_does_not_cancel_its_child(store, monkeypatch, why):
+    @wakelog.workflow
+    async def part(number):
+        await wakelog.receive("go")
+
+    @wakelog.workflow
+    async def main(number):
+        child = asyncio.create_task(wakelog.child(part, {"number": number}, queue="far"))
+        return await wakelog.receive("stop"), child.done()
+
+    def cancel_late(*args, cancel=operations.cancel_tree, **options):
+        sql(store, "UPDATE runs SET owner = 'far/away/1/0' WHERE id = 'r'")
+        cancel(*args, **options)
+
+    store.run(main, {"number": 1}, run_id="r")
+    (child,) = store.runs("queued")
+    store.signal("r", "stop")
+    monkeypatch.setattr(operations, "cancel_tree", cancel_late)
+    with pytest.raises(wakelog.Busy):
+        store.resume("r", main, args={"number": 2 if "edit" in why else 1})
+    assert types_of(store, child.id) == ["run.created"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from wakelog.engine import ending, operations, threads
+from wakelog.engine import ending, operations, resolving, threads
 from wakelog.engine.archive.attachments import WorkflowEvidence
 from wakelog.engine.archive.finding import Source
 from wakelog.engine.ending import Ending
@@ -181,7 +181,7 @@ class Execution:
         self.runtime.keeper.add(self.recorder)
         try:
             try:
-                operations.recall_children(self.log)
+                operations.recall_children(self.recorder)
                 if self._evidence:
                     self._scheduled = True  # news must not start the workflow meanwhile
                     await self._evidence.begin(after_crash=self.wary)
@@ -191,7 +191,7 @@ class Execution:
             except asyncio.CancelledError as error:
                 end = ending.interrupted(error)
             if not self._let_go:
-                await self._stop(end)
+                end = await self._stop(end)
         finally:
             self.runtime.keeper.remove(self.recorder)
             ownership.release(self.recorder.owner)
@@ -216,10 +216,11 @@ class Execution:
         if not self._ended.done():
             self._ended.set_result(end)
 
-    async def _stop(self, end: Ending) -> None:
+    async def _stop(self, end: Ending) -> Ending:
+        children = [r for r in self._live if r.kind == "child" and not r.answered]
         try:
             if end.event.unused:
-                operations.recall_children(self.log, set(end.event.unused))
+                operations.recall_children(self.recorder, set(end.event.unused))
             for request in list(self._live):
                 if end.event.status in ("succeeded", "cancelled"):
                     self._abandon(request)
@@ -227,6 +228,8 @@ class Execution:
                     self._cancel_task(request)
             if self._unwinding:
                 await asyncio.wait(self._unwinding, timeout=_UNWIND_SECONDS)
+            if end.event.status == "succeeded":  # they are cancelled now, and begin no more effects
+                end = self._blocked_by_doubt_in(children) or end
             while self._evidence and (copying := self._evidence.pending()):
                 await copying
         finally:
@@ -236,6 +239,14 @@ class Execution:
                 if isinstance(error, StorageError):
                     self.recorder.give_up(self._with_totals(ending.interrupted(error)))
                 raise
+        return end
+
+    def _blocked_by_doubt_in(self, children: list[Request]) -> Ending | None:
+        for record in filter(None, (self.history.calls.get(it.number or 0) for it in children)):
+            if found := resolving.in_doubt(self.runtime.storage, record.start.child or ""):
+                reason = f"The workflow returned with {found[1]} in doubt, in child run {found[0]}."
+                return ending.stopped("blocked", reason)
+        return None
 
     def _with_totals(self, end: Ending) -> ev.RunStopped:
         event, tally = end.event, self.tally
@@ -319,7 +330,7 @@ class Execution:
             case _:
                 self.mailroom.inbox_changed()
                 if isinstance(event, ev.CallsSuperseded):
-                    operations.recall_children(self.log)
+                    operations.recall_children(self.recorder)
 
     def _advance(self) -> None:
         replay = self.replay

@@ -7,9 +7,10 @@ from typing import Any
 
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
+from wakelog.engine.record.recorder import Recorder
 from wakelog.model import events as ev
 from wakelog.model.authority import signed_in
-from wakelog.model.errors import Conflict, UsageError
+from wakelog.model.errors import Conflict, LeaseLost, UsageError
 from wakelog.model.names import check_name
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Classes, capture
@@ -47,12 +48,22 @@ def signal(storage: Storage, run_id: str, name: str, value: Any) -> None:
     log.amend(decide)
 
 
-def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool = False) -> None:
-    """Cancel a run and its unfinished children. A live owner is asked, and stops by itself."""
+def cancel_tree(
+    storage: Storage,
+    run_id: str,
+    by: str,
+    *,
+    through_parent: bool = False,
+    canceller: Recorder | None = None,
+) -> None:
+    """Cancel a run and its unfinished children. A live owner is asked, and stops by itself.
+
+    A `canceller` that has lost its own run cancels nothing, and hears of it at its next commit.
+    """
     found = storage.journal.row(run_id)
     if through_parent and found is None:
         return
-    if found and found.status == "failed" and _cancel_queued(storage, run_id, by):
+    if found and found.status == "failed" and _cancel_queued(storage, run_id, by, canceller):
         return  # they are all that is left of it to stop
 
     def decide(log: RunLog, row: RunRow | None) -> list[Draft]:
@@ -75,6 +86,8 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
         return [*ownership.death_of_owner(row), *map(Draft, [*events, log.completed(stop)])]
 
     def cancel() -> None:
+        if canceller:
+            canceller.fence()
         log = next(logs)
         log.amend(partial(decide, log))
         if not through_parent:
@@ -83,25 +96,30 @@ def cancel_tree(storage: Storage, run_id: str, by: str, *, through_parent: bool 
     # Read before the store is locked, and afresh if an outage undoes the transaction.
     load = partial(RunLog.load, storage, run_id)
     logs = itertools.chain([load()], iter(load, None))
-    storage.journal.atomically(cancel)
+    try:
+        storage.journal.atomically(cancel)
+    except LeaseLost:
+        return
     for child in storage.journal.rows(parent=run_id):
         if child.status not in ("succeeded", "cancelled"):
-            cancel_tree(storage, child.id, f"its parent, run {run_id}", through_parent=True)
+            its_parent = f"its parent, run {run_id}"
+            cancel_tree(storage, child.id, its_parent, through_parent=True, canceller=canceller)
 
 
-def recall_children(log: RunLog, unused: Container[int] = ()) -> None:
+def recall_children(parent: Recorder, unused: Container[int] = ()) -> None:
     """Cancel what is queued under calls that an edit has dropped, before workers go on with it."""
+    log = parent.log
     for child, record in log.history.child_calls.items():
         if (record.superseded or record.start.call in unused) and child not in log.recalled:
             log.recalled.add(child)
-            _cancel_queued(log.storage, child, f"an edit of run {log.run_id}")
+            _cancel_queued(log.storage, child, f"an edit of run {log.run_id}", parent)
 
 
-def _cancel_queued(storage: Storage, run_id: str, by: str) -> bool:
+def _cancel_queued(storage: Storage, run_id: str, by: str, canceller: Recorder | None) -> bool:
     """In its whole family. False if there was none."""
     found = [it for it in storage.family(run_id) if it.queue and it.status in ev.UNFINISHED]
     for row in found:
-        cancel_tree(storage, row.id, by, through_parent=True)
+        cancel_tree(storage, row.id, by, through_parent=True, canceller=canceller)
     return bool(found)
 
 

@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from wakelog.engine.ending import capture_failure
-from wakelog.engine.operations import checked_note, operator
+from wakelog.engine.operations import checked_note, operator, wake_parent
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev
@@ -11,7 +11,7 @@ from wakelog.model.errors import Busy, Conflict, StepError, UsageError
 from wakelog.model.history import CallRecord
 from wakelog.model.rows import RunRow
 from wakelog.model.values import Captured, Classes, capture
-from wakelog.storage.appender import Draft
+from wakelog.storage.appender import Draft, row_of
 from wakelog.storage.interfaces import Storage
 
 NO_RESULT: Any = object()
@@ -49,7 +49,12 @@ def resolve(
         event = ev.CallResolved(call=record.start.call, action=action, by=operator(), note=note)
         return [log.draft(event, _outcome(log, record, event) or value)]
 
-    return log.amend(decide)
+    log.amend(decide)
+    row = row_of(storage, run_id)
+    for it in (row, *storage.ancestors(row)):
+        if it.queue and it.status == "cancelled":  # no worker takes it, so it would tell nobody
+            wake_parent(storage, it.id)
+    return None
 
 
 def _difference(log: RunLog) -> ev.Difference | None:

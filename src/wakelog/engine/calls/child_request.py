@@ -124,17 +124,22 @@ class ChildRequest(Request):
 
     def wake(self, live: Execution) -> None:
         live.stop_waiting(self)
-        live.spawn(self, () if self.keeps_slots else self.branch.limits, self._run, self._context)
+        limits = () if self.keeps_slots or self.unwanted else self.branch.limits
+        live.spawn(self, limits, self._run, self._context)
 
     async def _run(self, live: Execution) -> None:
         self.keeps_slots = False
         if not (self.withdrawn or self.unwanted or live.winding_down):
             await self._begin(live)
-            if self.unwanted or not self._is_left_to_workers(live):
-                while not self.unwanted and await self._execute(live):
+            if self._is_wanted(live) and not self._is_left_to_workers(live):
+                while self._is_wanted(live) and await self._execute(live):
                     pass
         if self.unwanted and not (self.withdrawn or self.answered):
             self._wind_up(live)
+
+    def _is_wanted(self, live: Execution) -> bool:
+        """Any commit may bring the outcome that ends the wish for it."""
+        return not (self.withdrawn or self.unwanted or live.over)
 
     async def _begin(self, live: Execution) -> None:
         """Commit first: a child must never exist, or start over, without its parent knowing."""
@@ -185,7 +190,7 @@ class ChildRequest(Request):
         log = RunLog.load(live.runtime.storage, self._id, missing_ok=True)
         if log.history.is_cancelled_through_parent:
             await live.committed()  # which brings the parent its own cancel, if that still stands
-            if live.winding_down or self.unwanted:
+            if live.winding_down or not self._is_wanted(live):
                 return False
         try:
             self._execution = execution = self._open(live, log)
@@ -282,9 +287,20 @@ class ChildRequest(Request):
         is_news, self._due_below = not due <= self._due_below, frozenset(due)
         return is_news
 
+    @property
+    def _known_id(self) -> str:
+        """Also if the workflow gave the call up before it was launched."""
+        return self._id or (self.record and self.record.start.child) or ""
+
     def is_unsettled(self, replay: Replay) -> bool:
-        child = self._id or (self.record and self.record.start.child) or ""
-        return not self.answered and resolving.in_doubt(replay.log.storage, child) is not None
+        if self.answered or (self.record and self.record.was_given_up):
+            return False
+        storage, child = replay.log.storage, self._known_id
+        # Until it is cancelled, a worker may begin an effect at any moment.
+        is_with_workers = any(
+            it.queue and it.status in ev.UNFINISHED for it in storage.family(child)
+        )
+        return is_with_workers or resolving.in_doubt(storage, child) is not None
 
     def interrupt(self, live: Execution) -> None:
         if self._execution:
@@ -295,20 +311,21 @@ class ChildRequest(Request):
     def _wind_up(self, live: Execution) -> None:
         """The parent does not go on while a `once` step of its cancelled child is in doubt."""
         self._cancel(live)
-        if found := resolving.in_doubt(live.runtime.storage, self._id):
+        in_doubt = partial(resolving.in_doubt, live.runtime.storage, self._id)
+        if found := in_doubt():
             run_id, record = found
             reason = (
                 f"Child run {run_id} was cancelled with {record} in doubt. Find out whether it "
                 "happened, then resolve it with --result, or with --retry if it did not."
             )
             live.wait(self, Wait(reason, blocked=True))
-            live.polls[self] = lambda: None if self.is_unsettled(live.replay) else self.wake(live)
+            live.polls[self] = lambda: None if in_doubt() else self.wake(live)
         else:
             live.ledger.release(self)
 
     def abandon(self, live: Execution) -> None:
         super().abandon(live)
-        if self.number and not self.answered:
+        if self.number and not self.answered and not self.is_recorded_as_cancelled(live):
             self._cancel(live)
 
     def _cancel(self, live: Execution) -> None:
@@ -317,7 +334,13 @@ class ChildRequest(Request):
             self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))
             self._execution.cancel(f"cancelled by {by}")
         else:
-            operations.cancel_tree(live.runtime.storage, self._id, by, through_parent=True)
+            operations.cancel_tree(
+                live.runtime.storage,
+                self._known_id,
+                by,
+                through_parent=True,
+                canceller=live.recorder,
+            )
 
 
 def _minus(total: Spent, part: Spent) -> Spent:

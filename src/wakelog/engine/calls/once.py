@@ -33,6 +33,11 @@ class OnceRequest(StepRequest):
         elif live.stop_waiting(self):
             self.wake(live)
 
+    def abandon(self, live: Execution) -> None:
+        if self._is_about_to_start:  # or its start would be committed, and leave it in doubt
+            self._take_back_start(live)
+        super().abandon(live)
+
     def _after(self, failure: ev.AttemptFailed, live: Execution) -> None:
         if self.withdrawn:
             return

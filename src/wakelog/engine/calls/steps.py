@@ -46,6 +46,7 @@ class StepRequest(Request):
     _failures = 0
     _feedback: str | None = None
     _counted = False
+    _is_about_to_start = False
     _run_seed = ""
     _result: Captured | None = None
 
@@ -127,10 +128,11 @@ class StepRequest(Request):
         self._begin(live, grants)
         if live.wary or grants or self.step.once or self.step.traced:
             # Commit before the call, so that a crash leaves proof that it may have happened.
+            self._is_about_to_start = True
             await live.committed()
+            self._is_about_to_start = False
             if not await self._may_still_start(live):
-                self.attempt -= 1
-                return self._withhold(live, StepError("it was stopped before it began"), "retry")
+                return self._take_back_start(live)
         live.recorder.check_lease()
         if not self._counted:
             self._counted = True
@@ -170,6 +172,10 @@ class StepRequest(Request):
     async def _may_still_start(self, live: Execution) -> bool:
         holding = [await gate.still_holds(live) for gate in self.branch.gates]
         return all(holding) and not live.over
+
+    def _take_back_start(self, live: Execution) -> None:
+        self.attempt -= 1
+        self._withhold(live, StepError("it was stopped before it began"), "retry")
 
     def _begin(self, live: Execution, grants: tuple[str, ...]) -> None:
         self.attempt += 1
