@@ -1,12 +1,13 @@
 """Children that their parent stops waiting for: losers, and tasks left behind."""
 
 import asyncio
+import threading
 
 import pytest
 
 import wakelog
 from rig import eventually, types_of
-from wakelog.engine import operations
+from wakelog.engine import operations, resolving
 
 
 def children(store):
@@ -159,3 +160,120 @@ def test_an_effect_that_a_worker_begins_just_before_the_cancel_holds_the_parent(
         assert "send) in doubt" in store.resume("r", main).reason
     finally:
         worker.stop()
+
+
+def test_one_that_is_cancelled_on_the_way_to_a_failure_leaves_its_queue(store, ran):
+    @wakelog.step(version=0)
+    async def check():
+        await asyncio.sleep(0.05)
+        assert ran
+
+    @wakelog.workflow
+    async def main():
+        task = asyncio.create_task(wakelog.child(idle, queue="far"))
+        try:
+            await check()
+        except AssertionError:
+            task.cancel()
+            raise
+        await task
+
+    assert store.run(main, run_id="r").status == "failed"
+    assert [run.status for run in children(store)] == ["cancelled"]
+    ran.append("mended")
+    assert store.resume("r", main).status == "waiting"
+    assert [run.status for run in children(store)] == ["waiting"]
+
+
+def test_one_that_a_failure_cancels_is_no_clean_up(store, ran):
+    @wakelog.step(version=0)
+    async def check():
+        assert ran
+
+    @wakelog.workflow
+    async def main():
+        try:
+            await check()
+        except AssertionError:
+            await wakelog.race(wakelog.child(idle, queue="far"), wakelog.sleep(0.1))
+            raise
+
+    assert store.run(main, run_id="r").status == "failed"
+    ran.append("mended")
+    assert store.resume("r", main).status == "succeeded"
+
+
+def test_a_loser_needs_no_slot_to_be_cancelled(store):
+    @wakelog.workflow
+    async def middle():
+        await wakelog.child(idle, queue="near")
+
+    @wakelog.workflow
+    async def main():
+        async def takes_the_slot():
+            await wakelog.receive("take")
+            await wakelog.child(idle, queue="far")
+
+        async def gives_up():
+            await wakelog.race(wakelog.child(middle), wakelog.receive("abort"))
+            await wakelog.now()
+
+        await wakelog.parallel([takes_the_slot(), gives_up()], limit=1)
+
+    store.run(main, run_id="r")
+    for name in ("take", "abort"):
+        store.signal("r", name)
+        store.resume("r", main)
+    assert [run.reason for run in store.runs("queued")] == ['in queue "far"']
+    assert "now" in [event.get("kind") for event in store.events("r")]
+
+
+@pytest.mark.parametrize("when", ["after the parent has stopped", "as the parent stops"])
+def test_an_effect_far_below_that_ends_by_itself_wakes_the_parent(
+    store, ran, flow, background, monkeypatch, when
+):
+    (_, has_begun), go = flow, threading.Event()
+
+    @wakelog.step(once=True, version=0)
+    async def send():
+        ran.append("sending")
+        go.wait(60)  # with the loop held up, so that it hears of no cancel
+
+    @wakelog.workflow
+    async def leaf():
+        await send()
+
+    @wakelog.workflow
+    async def middle():
+        await wakelog.child(leaf, queue="far")
+
+    @wakelog.workflow
+    async def main():
+        task = asyncio.create_task(wakelog.child(middle, queue="near"))
+        return await has_begun(), task.done()
+
+    def has_told_its_parent(depth):
+        return "parent.woken" in types_of(store, children(store)[-depth].id)
+
+    def look_too_early(storage, run_id, look=resolving.in_doubt):
+        if (found := look(storage, run_id)) and not go.is_set():
+            go.set()
+            eventually(lambda: has_told_its_parent(1) and has_told_its_parent(2))
+        return found
+
+    if when == "as the parent stops":
+        monkeypatch.setattr(resolving, "in_doubt", look_too_early)
+    workers = [wakelog.Worker(store, it) for it in (main, middle, leaf)]
+    try:
+        for worker in workers:
+            background(worker.run)
+        store.start(main, run_id="r")
+        if when == "after the parent has stopped":
+            eventually(lambda: store.get("r").status == "blocked" and has_told_its_parent(1))
+            eventually(lambda: types_of(store, "r")[-1] == "run.stopped")
+            go.set()
+        eventually(lambda: store.get("r").status == "succeeded")
+    finally:
+        go.set()
+        for worker in workers:
+            worker.stop()

@@ -228,17 +228,24 @@ class Execution:
                     self._cancel_task(request)
             if self._unwinding:
                 await asyncio.wait(self._unwinding, timeout=_UNWIND_SECONDS)
-            if end.event.status == "succeeded":  # they are cancelled now, and begin no more effects
-                end = self._blocked_by_doubt_in(children) or end
             while self._evidence and (copying := self._evidence.pending()):
                 await copying
         finally:
             try:
-                self.recorder.stop(self._with_totals(end), end.payload, unless_news=False)
+                end = self._commit_stop(end, children)
             except WakelogError as error:
                 if isinstance(error, StorageError):
                     self.recorder.give_up(self._with_totals(ending.interrupted(error)))
                 raise
+        return end
+
+    def _commit_stop(self, end: Ending, children: list[Request]) -> Ending:
+        """By now a success has cancelled the `children` it left, so they begin no effect."""
+        while end.event.status == "succeeded" and (blocked := self._blocked_by_doubt_in(children)):
+            if self.recorder.stop(self._with_totals(blocked), None, unless_news=True):
+                return blocked
+            self.recorder.committed.clear()  # the news may be that the doubt is gone
+        self.recorder.stop(self._with_totals(end), end.payload, unless_news=False)
         return end
 
     def _blocked_by_doubt_in(self, children: list[Request]) -> Ending | None:
@@ -344,6 +351,8 @@ class Execution:
                 self.ledger.add(replay.drawn.pop())
             while replay.withdrawn:
                 self._abandon(replay.withdrawn.pop())
+            for request in replay.unwanted:
+                request.call_off(self)
             if replay.difference and not known_difference and not self.intent.parent:
                 self.tally.activity.messages.append(f"Redoing work: {replay.difference.why}.")
         if replay.finished or replay.obstacle:
@@ -375,6 +384,7 @@ class Execution:
         request.withdrawn = True
         self._live.pop(request, None)
         self.stop_waiting(request)
+        self.slots.leave_line(request)
         request.abandon(self)
         self._cancel_task(request)
 

@@ -132,10 +132,19 @@ def wake_parent(storage: Storage, run_id: str, *, known_to: str | None = None) -
         parent = storage.journal.row(row.parent)
         if parent and not (known_to and parent.owner == known_to) and _cares(storage, parent, row):
             Appender.at_end(storage, parent.id).append(ev.RunWoken(child=run_id))
+        elif parent:
+            wake_above_cancelled(storage, parent)
         if row.owes_parent:
             Appender.at_end(storage, run_id).append(ev.ParentWoken())
 
     storage.journal.atomically(wake)
+
+
+def wake_above_cancelled(storage: Storage, row: RunRow) -> None:
+    """No worker takes a cancelled child, yet its parent may be held by a doubt in or under it."""
+    taken = storage.taken_with(row)
+    if taken.parent and taken.status == "cancelled":
+        wake_parent(storage, taken.id)
 
 
 def _cares(storage: Storage, parent: RunRow, child: RunRow) -> bool:

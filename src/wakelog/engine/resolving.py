@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from wakelog.engine.ending import capture_failure
-from wakelog.engine.operations import checked_note, operator, wake_parent
+from wakelog.engine.operations import checked_note, operator, wake_above_cancelled
 from wakelog.engine.record import ownership
 from wakelog.engine.record.log import RunLog
 from wakelog.model import events as ev
@@ -50,11 +50,7 @@ def resolve(
         return [log.draft(event, _outcome(log, record, event) or value)]
 
     log.amend(decide)
-    row = row_of(storage, run_id)
-    for it in (row, *storage.ancestors(row)):
-        if it.queue and it.status == "cancelled":  # no worker takes it, so it would tell nobody
-            wake_parent(storage, it.id)
-    return None
+    return wake_above_cancelled(storage, row_of(storage, run_id))
 
 
 def _difference(log: RunLog) -> ev.Difference | None:

@@ -22,6 +22,7 @@ class Slots:
 
     def __init__(self) -> None:
         self._held: dict[Request, tuple[Limit, ...]] = {}
+        self._in_line: set[Request] = set()
         self._changed: dict[Limit, None] = {}
         self._tiebreak = itertools.count()
 
@@ -31,6 +32,13 @@ class Slots:
         entry = (request.branch.order, next(self._tiebreak), request, limits, then)
         heapq.heappush(limits[-1].queue, entry)
         self._changed[limits[-1]] = None
+        self._in_line.add(request)
+
+    def leave_line(self, request: Request) -> bool:
+        """For good. False if it was not waiting for a slot."""
+        was_in_line = request in self._in_line
+        self._in_line.discard(request)
+        return was_in_line
 
     def release(self, request: Request) -> None:
         for limit in self._held.pop(request, ()):
@@ -43,13 +51,14 @@ class Slots:
         changed, self._changed = list(self._changed), {}
         for entry in self._in_order(changed):
             _, _, request, limits, then = entry
-            if request.withdrawn:
+            if request not in self._in_line:
                 continue
             if full := next((limit for limit in limits if not limit.free), None):
                 heapq.heappush(full.queue, entry)
                 continue
             for limit in limits:
                 limit.free -= 1
+            self._in_line.remove(request)
             self._held[request] = limits
             then()
 

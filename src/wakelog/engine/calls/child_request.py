@@ -111,9 +111,21 @@ class ChildRequest(Request):
         self._since = earlier.start.since if earlier else None
         self._id = (self.record and self.record.start.child) or self._id
         self._reported = self._counted = live.history.child_spent.get(self._id, Spent())
+        if earlier and live.intent.on_edit != "keep":
+            live.intent.family.rehearsals.append(
+                partial(self._look_for_edits, live.replay, earlier)
+            )
         if self.record and live.tally.is_budgeted:
             self._count_unreported(live)
         self.wake(live)
+
+    def _look_for_edits(self, replay: Replay, earlier: CallRecord) -> None:
+        """So that the family knows which records of the child and its children still match."""
+        if self._id not in replay.intent.family.executed:
+            pending = [self._rehearse(replay, earlier.start, handled=False)]
+            while pending:
+                if inner := pending.pop():
+                    pending += [request.look_inside(inner) for request in inner.unanswered]
 
     def _count_unreported(self, live: Execution) -> None:
         """Before a sibling asks whether it may start. A queued child has a budget of its own."""
@@ -303,14 +315,12 @@ class ChildRequest(Request):
         return is_with_workers or resolving.in_doubt(storage, child) is not None
 
     def interrupt(self, live: Execution) -> None:
-        if self._execution:
-            self._cancel(live)
-        elif live.stop_waiting(self):
+        if live.stop_waiting(self) or live.slots.leave_line(self):
             self.wake(live)
 
     def _wind_up(self, live: Execution) -> None:
         """The parent does not go on while a `once` step of its cancelled child is in doubt."""
-        self._cancel(live)
+        self.call_off(live)  # again, since it may have been stopping for another reason
         in_doubt = partial(resolving.in_doubt, live.runtime.storage, self._id)
         if found := in_doubt():
             run_id, record = found
@@ -326,9 +336,9 @@ class ChildRequest(Request):
     def abandon(self, live: Execution) -> None:
         super().abandon(live)
         if self.number and not self.answered and not self.is_recorded_as_cancelled(live):
-            self._cancel(live)
+            self.call_off(live)
 
-    def _cancel(self, live: Execution) -> None:
+    def call_off(self, live: Execution) -> None:
         by = f"its parent, run {live.log.run_id}"
         if self._execution:
             self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))

@@ -19,6 +19,8 @@ def unmatched_in(replay: Replay) -> list[tuple[RunLog, CallRecord]]:
     family = replay.intent.family
     if family.once_calls is None:
         family.once_calls = _once_calls(replay)
+    while family.once_calls and family.rehearsals:
+        family.rehearsals.pop()()
     unmatched = [
         (log, record)
         for log, number in family.once_calls

@@ -61,7 +61,7 @@ class Replay(WorkflowLoop):
         root = Branch(arrange(self.history))
         root.gates = intent.gates
         self.main = self.spawn(workflow.start(arguments), root)
-        intent.family.logs[log.run_id], intent.family.visited[log.run_id] = log, self.visited
+        self._has_joined_family = False
 
     def submit(
         self,
@@ -112,6 +112,9 @@ class Replay(WorkflowLoop):
         heapq.heappush(self._answers, (seq, next(self._tiebreak), request))
 
     def advance(self) -> None:
+        if not self._has_joined_family:  # any sooner, and none of its records would look matched
+            self._has_joined_family = True
+            self.intent.family.join(self)
         if self._ready or self._answers or self._asked or self._catching_up:
             self.as_running(self._advance)
         else:
@@ -232,9 +235,8 @@ _UNREAD = object()
 
 
 def _has_worked(request: Request, history: History) -> bool:
-    if request.kind == "step":  # a `once` step is cancelled only with proof that it did nothing
-        return history.calls[request.number or 0].state != "cancelled"
-    return request.kind == "child"
+    is_work = request.kind in ("step", "child")
+    return is_work and history.calls[request.number or 0].state != "cancelled"
 
 
 def current_replay(what: str) -> Replay:

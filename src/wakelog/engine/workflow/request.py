@@ -65,8 +65,11 @@ class Request:
         """With `settles_before_cancel`: whether this cancellation has anything to wait for."""
         return True
 
+    def call_off(self, live: "Execution") -> None:
+        """It has become `unwanted`, and the run may be about to stop."""
+
     def interrupt(self, live: "Execution") -> None:
-        """It has become `unwanted`."""
+        """It has become `unwanted`, and the run goes on."""
 
     def launch(self, live: "Execution") -> None:
         """Go live. It must end in an answer, a wait, or a place in line for a slot."""
