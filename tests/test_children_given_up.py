@@ -185,22 +185,52 @@ def test_one_that_is_cancelled_on_the_way_to_a_failure_leaves_its_queue(store, r
     assert [run.status for run in children(store)] == ["waiting"]
 
 
-def test_one_that_a_failure_cancels_is_no_clean_up(store, ran):
+@pytest.mark.parametrize(("begins", "status"), [("before", "succeeded"), ("after", "blocked")])
+def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begins, status):
     @wakelog.step(version=0)
     async def check():
+        await asyncio.sleep(0.05)
         assert ran
 
     @wakelog.workflow
     async def main():
+        early = begins == "before" and asyncio.create_task(wakelog.child(idle, queue="far"))
         try:
             await check()
         except AssertionError:
-            await wakelog.race(wakelog.child(idle, queue="far"), wakelog.sleep(0.1))
+            if early:
+                early.cancel()
+                await asyncio.wait([early])
+            else:
+                await wakelog.race(wakelog.child(idle, queue="far"), wakelog.sleep(0.1))
             raise
 
     assert store.run(main, run_id="r").status == "failed"
     ran.append("mended")
-    assert store.resume("r", main).status == "succeeded"
+    assert store.resume("r", main).status == status
+
+
+def test_a_failure_lets_its_effect_finish(store, ran, flow):
+    _, has_begun = flow
+
+    @wakelog.step(once=True, version=0)
+    async def send():
+        ran.append("sending")
+        await asyncio.sleep(0.5)
+        ran.append("sent")
+
+    @wakelog.workflow
+    async def part():
+        await send()
+
+    @wakelog.workflow
+    async def main():
+        task = asyncio.create_task(wakelog.child(part))
+        await has_begun()
+        task.cancel()
+        raise ValueError
+
+    assert (store.run(main).status, ran) == ("failed", ["sending", "sent"])
 
 
 def test_a_loser_needs_no_slot_to_be_cancelled(store):

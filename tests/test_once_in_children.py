@@ -1,6 +1,7 @@
 """Looking for repeats among the `once` steps of children that have not been replayed yet."""
 
 import asyncio
+import contextvars
 
 import pytest
 
@@ -61,3 +62,93 @@ def test_an_effect_that_is_edited_or_moved_out_is_not_repeated(
 @everywhere
 def test_an_effect_that_still_matches_holds_up_no_sibling(resume_after, ran, where):
     assert (resume_after(*where, sibling="bob").status, ran) == ("waiting", ["ann", "bob"])
+
+
+@pytest.mark.parametrize("on_edit", ["rerun", "keep"])
+@pytest.mark.parametrize("end", ["succeeded", "waiting", "cancelled", "failed"])
+@pytest.mark.parametrize("is_moved", [True, False])
+def test_the_same_call_is_held_only_if_it_has_left_the_child(store, ran, on_edit, end, is_moved):
+    code = {"in child": True}
+
+    @wakelog.step(once=True, version=0)
+    async def send():
+        ran.append("sent")
+
+    @wakelog.step
+    async def work(fails):
+        assert not fails
+
+    @wakelog.workflow
+    async def leaf():
+        if code["in child"]:
+            await send()
+        if end in ("waiting", "cancelled"):
+            await wakelog.receive("never")
+        try:
+            await work(end == "failed")
+        finally:
+            await work(False)
+
+    @wakelog.workflow
+    async def middle():
+        await wakelog.child(leaf)
+
+    @wakelog.workflow
+    async def main():
+        async def sibling():
+            await wakelog.receive("go")
+            await send()
+
+        await asyncio.gather(sibling(), wakelog.child(middle), return_exceptions=True)
+
+    store.run(main, run_id="r")
+    if end == "cancelled":
+        store.cancel(store.runs(limit=1)[0].id)
+        store.resume("r", main)
+    code["in child"] = not is_moved
+    store.signal("r", "go")
+    store.resume("r", main, on_edit=on_edit)
+    assert ran == ["sent"] * (1 if is_moved else 2)
+
+
+def test_a_deploy_that_changes_a_finished_childs_effect_holds_up_no_other(store, ran):
+    code = {"greeting": "Hi"}
+
+    @wakelog.step(once=True, version=0)
+    async def send(text):
+        ran.append(text)
+
+    @wakelog.workflow
+    async def greet(name):
+        await send(f"{code['greeting']} {name}")
+
+    @wakelog.workflow
+    async def main():
+        await wakelog.child(greet, {"name": "Ann"})
+        await wakelog.child(greet, {"name": await wakelog.receive("next")})
+
+    store.run(main, run_id="r")
+    code["greeting"] = "Hello"
+    store.signal("r", "next", "Bob")
+    assert (store.run(main, run_id="r").status, ran) == ("succeeded", ["Hi Ann", "Hello Bob"])
+
+
+def test_a_child_is_rehearsed_with_its_callers_context_variables(store, ran):
+    tenant = contextvars.ContextVar("tenant", default="nobody")
+
+    @wakelog.step(once=True, version=0)
+    async def send(to):
+        ran.append(to)
+
+    @wakelog.workflow
+    async def part():
+        await send(tenant.get())
+
+    @wakelog.workflow
+    async def main():
+        tenant.set("ann")
+        await wakelog.child(part)
+        await send("bob")
+
+    store.run(main, run_id="r")
+    assert (store.resume("r", main).status, ran) == ("succeeded", ["ann", "bob"])

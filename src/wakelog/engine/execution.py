@@ -351,13 +351,13 @@ class Execution:
                 self.ledger.add(replay.drawn.pop())
             while replay.withdrawn:
                 self._abandon(replay.withdrawn.pop())
-            for request in replay.unwanted:
-                request.call_off(self)
             if replay.difference and not known_difference and not self.intent.parent:
                 self.tally.activity.messages.append(f"Redoing work: {replay.difference.why}.")
         if replay.finished or replay.obstacle:
             if replay.finished:  # so that an effect which replay left unsettled is still seen
                 self._live |= dict.fromkeys(replay.unanswered)
+                for request in replay.unwanted:
+                    request.call_off(self)
             self._ending = ending.of_workflow(replay)
             return
         if replay.unanswered:

@@ -35,18 +35,12 @@ class Family:
 
     logs: dict[str, RunLog] = field(default_factory=dict)
     visited: dict[str, set[int]] = field(default_factory=dict)  # of the runs replayed so far
-    executed: set[str] = field(default_factory=set)  # those replayed by more than a rehearsal
-    # Of children that are about to be continued. Made only if `once_calls` has to be looked at.
-    rehearsals: list[Callable[[], None]] = field(default_factory=list)
+    rehearsals: dict[str, Callable[[], object]] = field(default_factory=dict)  # to replay a child
     once_calls: list[tuple[RunLog, int]] | None = None  # that may be unmatched
+    # Those that were taken for matched without a rehearsal, by step and arguments.
+    presumed: dict[tuple[str, str], list[tuple[RunLog, CallRecord]]] = field(default_factory=dict)
     waits_ended: int = 0
     is_draining: bool = False  # attempts under way may finish, and no other starts
-
-    def join(self, replay: Replay) -> None:
-        run_id = replay.log.run_id
-        self.logs[run_id], self.visited[run_id] = replay.log, replay.visited
-        if replay.live:
-            self.executed.add(run_id)
 
     def count_wait(self) -> None:
         self.waits_ended += 1

@@ -73,8 +73,19 @@ class ChildRequest(Request):
             return None
         if handled:  # the parent has dealt with the child's failure, so that is not tried again
             log.history.fatal = ()
-        result = rehearse(log, self._workflow, self._intent(replay, since=start.since))
+        intent = self._intent(replay, since=start.since)
+        result = self._context.copy().run(rehearse, log, self._workflow, intent)
         return None if isinstance(result, str) else result
+
+    def _offer_rehearsal(self, replay: Replay, record: CallRecord | None) -> None:
+        if record and record.start.child:
+            rehearsal = partial(self._rehearse, replay, record.start, handled=True)
+            replay.intent.family.rehearsals[record.start.child] = rehearsal
+
+    def match(self, replay: Replay) -> None:
+        self.follows = self.branch.failures
+        super().match(replay)
+        self._offer_rehearsal(replay, self.record)
 
     def recheck(self, replay: Replay, record: CallRecord) -> bool:
         """An edit inside the child is an edit of this call."""
@@ -111,21 +122,10 @@ class ChildRequest(Request):
         self._since = earlier.start.since if earlier else None
         self._id = (self.record and self.record.start.child) or self._id
         self._reported = self._counted = live.history.child_spent.get(self._id, Spent())
-        if earlier and live.intent.on_edit != "keep":
-            live.intent.family.rehearsals.append(
-                partial(self._look_for_edits, live.replay, earlier)
-            )
+        self._offer_rehearsal(live.replay, earlier)
         if self.record and live.tally.is_budgeted:
             self._count_unreported(live)
         self.wake(live)
-
-    def _look_for_edits(self, replay: Replay, earlier: CallRecord) -> None:
-        """So that the family knows which records of the child and its children still match."""
-        if self._id not in replay.intent.family.executed:
-            pending = [self._rehearse(replay, earlier.start, handled=False)]
-            while pending:
-                if inner := pending.pop():
-                    pending += [request.look_inside(inner) for request in inner.unanswered]
 
     def _count_unreported(self, live: Execution) -> None:
         """Before a sibling asks whether it may start. A queued child has a budget of its own."""
@@ -315,12 +315,19 @@ class ChildRequest(Request):
         return is_with_workers or resolving.in_doubt(storage, child) is not None
 
     def interrupt(self, live: Execution) -> None:
-        if live.stop_waiting(self) or live.slots.leave_line(self):
+        if self._execution:
+            self._cancel(live)
+        elif live.stop_waiting(self) or live.slots.leave_line(self):
             self.wake(live)
+
+    def call_off(self, live: Execution) -> None:
+        """A run that fails lets an effect that is under way in it finish."""
+        if not (self._execution and resolving.in_doubt(live.runtime.storage, self._id)):
+            self._cancel(live)
 
     def _wind_up(self, live: Execution) -> None:
         """The parent does not go on while a `once` step of its cancelled child is in doubt."""
-        self.call_off(live)  # again, since it may have been stopping for another reason
+        self._cancel(live)
         in_doubt = partial(resolving.in_doubt, live.runtime.storage, self._id)
         if found := in_doubt():
             run_id, record = found
@@ -336,9 +343,9 @@ class ChildRequest(Request):
     def abandon(self, live: Execution) -> None:
         super().abandon(live)
         if self.number and not self.answered and not self.is_recorded_as_cancelled(live):
-            self.call_off(live)
+            self._cancel(live)
 
-    def call_off(self, live: Execution) -> None:
+    def _cancel(self, live: Execution) -> None:
         by = f"its parent, run {live.log.run_id}"
         if self._execution:
             self._execution.ledger.add(ev.CancelRequested(by=by, through_parent=True))

@@ -19,14 +19,17 @@ def unmatched_in(replay: Replay) -> list[tuple[RunLog, CallRecord]]:
     family = replay.intent.family
     if family.once_calls is None:
         family.once_calls = _once_calls(replay)
-    while family.once_calls and family.rehearsals:
-        family.rehearsals.pop()()
-    unmatched = [
-        (log, record)
-        for log, number in family.once_calls
-        if (record := _latest(log, replay).history.calls[number]).may_have_acted
-        and not _is_matched(log, record, replay)
-    ]
+    # To keep a child is to ask nothing of its code, so long as the very same call is not made.
+    rehearses, unmatched = replay.intent.on_edit != "keep", []
+    for log, number in family.once_calls:
+        record = _latest(log, replay).history.calls[number]
+        if not record.may_have_acted:
+            continue
+        if not _is_matched(log, record, replay, rehearses=rehearses):
+            unmatched.append((log, record))
+        elif log.run_id not in family.visited:
+            call = record.start.name, record.arguments
+            family.presumed.setdefault(call, []).append((log, record))
     # A matched record stays matched, so later calls need not look at it again.
     family.once_calls = [(log, record.start.call) for log, record in unmatched]
     return unmatched
@@ -35,6 +38,9 @@ def unmatched_in(replay: Replay) -> list[tuple[RunLog, CallRecord]]:
 def possible_repeat(request: Request, replay: Replay) -> Found | None:
     """The unmatched record most like `request`, unless a person has decided on them all."""
     family, unmatched = replay.intent.family, unmatched_in(replay)
+    if same := family.presumed.get((request.name, request.digest)):
+        same[:] = [it for it in same if not _is_matched(*it, replay, rehearses=True)]
+        unmatched += same
     if not unmatched:
         return None
     decisions = {
@@ -89,7 +95,7 @@ def _once_calls(replay: Replay) -> list[tuple[RunLog, int]]:
     return [(log, number) for log in runs for number, r in log.history.calls.items() if r.once]
 
 
-def _is_matched(log: RunLog, record: CallRecord, replay: Replay) -> bool:
+def _is_matched(log: RunLog, record: CallRecord, replay: Replay, *, rehearses: bool) -> bool:
     family, history = replay.intent.family, _latest(log, replay).history
     if record.superseded:
         return False
@@ -101,4 +107,10 @@ def _is_matched(log: RunLog, record: CallRecord, replay: Replay) -> bool:
         return True
     parent = family.logs[history.created.parent]
     call = parent.history.child_calls[log.run_id]
-    return call.start.since == history.since and _is_matched(parent, call, replay)
+    if call.start.since != history.since or not _is_matched(
+        parent, call, replay, rehearses=rehearses
+    ):
+        return False
+    if rehearses and (rehearse := family.rehearsals.pop(log.run_id, None)):
+        rehearse()
+    return log.run_id not in family.visited or record.start.call in family.visited[log.run_id]

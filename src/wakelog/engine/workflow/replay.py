@@ -20,7 +20,7 @@ from wakelog.engine.workflow.recorded import arrange
 from wakelog.engine.workflow.request import Request
 from wakelog.model import events as ev
 from wakelog.model.errors import UnreadableValue, UsageError
-from wakelog.model.history import CallRecord, History
+from wakelog.model.history import CallRecord
 from wakelog.model.values import Classes, rebuild
 
 if TYPE_CHECKING:
@@ -113,8 +113,8 @@ class Replay(WorkflowLoop):
 
     def advance(self) -> None:
         if not self._has_joined_family:  # any sooner, and none of its records would look matched
-            self._has_joined_family = True
-            self.intent.family.join(self)
+            self._has_joined_family, family, run_id = True, self.intent.family, self.log.run_id
+            family.logs[run_id], family.visited[run_id] = self.log, self.visited
         if self._ready or self._answers or self._asked or self._catching_up:
             self.as_running(self._advance)
         else:
@@ -184,8 +184,10 @@ class Replay(WorkflowLoop):
         if number and request.error is not None:
             self.failure_calls[id(request.error)] = request.error, number
             branch.failures = merge(branch.failures, number)
-        elif number and branch.failures is not None and _has_worked(request, self.history):
-            self.steps_after_failures.append((number, branch.failures))
+        elif number and branch.failures is not None and request.kind in ("step", "child"):
+            is_cancelled = self.history.calls[number].state == "cancelled"
+            if (failures := request.follows if is_cancelled else branch.failures) is not None:
+                self.steps_after_failures.append((number, failures))
         request.future.set_result(None)
 
     def _read_outcome(self, request: Request) -> bool:
@@ -232,11 +234,6 @@ class Replay(WorkflowLoop):
 
 
 _UNREAD = object()
-
-
-def _has_worked(request: Request, history: History) -> bool:
-    is_work = request.kind in ("step", "child")
-    return is_work and history.calls[request.number or 0].state != "cancelled"
 
 
 def current_replay(what: str) -> Replay:

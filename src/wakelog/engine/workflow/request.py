@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from wakelog.engine.workflow.branch import Branch
+from wakelog.engine.workflow.branch import Branch, Failures
 from wakelog.model import events as ev
 from wakelog.model.history import CallRecord
 from wakelog.model.values import Captured
@@ -33,6 +33,7 @@ class Request:
     # If so, a cancellation waits until the call's outcome is known, and `unwanted` is set.
     settles_before_cancel = False
     unwanted = False
+    follows: "Failures | None" = None  # it may have cleaned up after these, even if cancelled
     value: Any = None
     error: BaseException | None = None
 
@@ -66,10 +67,10 @@ class Request:
         return True
 
     def call_off(self, live: "Execution") -> None:
-        """It has become `unwanted`, and the run may be about to stop."""
+        """It has become `unwanted`, and the workflow has ended."""
 
     def interrupt(self, live: "Execution") -> None:
-        """It has become `unwanted`, and the run goes on."""
+        """It has become `unwanted`, and the workflow goes on."""
 
     def launch(self, live: "Execution") -> None:
         """Go live. It must end in an answer, a wait, or a place in line for a slot."""
