@@ -1,4 +1,6 @@
+import asyncio
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -134,6 +136,48 @@ def later(monkeypatch):
 def background():
     with ThreadPoolExecutor() as pool:
         yield pool.submit
+
+
+@pytest.fixture
+def work(store):
+    """Starts a worker in a thread, until the test ends."""
+    started = []
+
+    def start(*given, **options):
+        worker = wakelog.Worker(store, *given, **options)
+        started.append((worker, thread := threading.Thread(target=worker.run)))
+        thread.start()
+
+    yield start
+    for worker, thread in started:
+        worker.stop()
+        thread.join()
+
+
+@pytest.fixture
+def wait_for(ran):
+    @wakelog.step(name="wait_for", version=0)
+    async def until(word):
+        while word not in ran:
+            await asyncio.sleep(0.005)
+
+    return until
+
+
+@pytest.fixture
+def sender(ran):
+    """A child workflow whose effect begins, and does not end."""
+
+    @wakelog.step(once=True, version=0)
+    async def send():
+        ran.append("sending")
+        await asyncio.sleep(60)
+
+    @wakelog.workflow
+    async def part():
+        await send()
+
+    return part
 
 
 @pytest.fixture

@@ -77,6 +77,10 @@ def calls_of(store, run_id):
     return store.describe(run_id)["calls"]
 
 
+def children(store):
+    return [run for run in store.runs() if run.parent]
+
+
 def is_embedded(store):
     return "://" not in store.location
 

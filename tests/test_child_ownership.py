@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import wakelog
-from rig import eventually, sql, types_of
+from rig import children, eventually, sql, types_of
 from wakelog.engine import operations
 from wakelog.engine.record import ownership
 from wakelog.engine.record.recorder import Recorder
@@ -74,7 +74,7 @@ def test_a_parent_looks_again_at_a_child_that_another_process_holds(store, ran, 
         await wakelog.child(part)
 
     store.run(main, run_id="r")
-    (child,) = (run.id for run in store.runs() if run.parent)
+    (child,) = (run.id for run in children(store))
     store.signal(child, "go")
     alone = background(store.resume, child, part)
     eventually(lambda: ran)

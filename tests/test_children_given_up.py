@@ -6,38 +6,13 @@ import threading
 import pytest
 
 import wakelog
-from rig import eventually, types_of
+from rig import children, eventually, types_of
 from wakelog.engine import operations, resolving
-
-
-def children(store):
-    return [run for run in store.runs() if run.parent]
 
 
 @wakelog.workflow
 async def idle():
     await wakelog.receive("never")
-
-
-@pytest.fixture
-def flow(ran):
-    """A child whose effect does not end, and a step that waits for it to begin."""
-
-    @wakelog.step(once=True, version=0)
-    async def send():
-        ran.append("sending")
-        await asyncio.sleep(60)
-
-    @wakelog.step(version=0)
-    async def has_begun():
-        while not ran:
-            await asyncio.sleep(0.005)
-
-    @wakelog.workflow
-    async def part():
-        await send()
-
-    return part, has_begun
 
 
 @pytest.mark.parametrize("queue", [None, "far"])
@@ -99,13 +74,13 @@ def test_an_effect_that_never_began_is_not_in_doubt_and_holds_no_replay(store, r
 
 
 @pytest.mark.parametrize("cancels", [False, True])
-def test_a_workflow_that_returns_with_an_effect_in_doubt_blocks(store, ran, flow, cancels):
-    part, has_begun = flow
-
+def test_a_workflow_that_returns_with_an_effect_in_doubt_blocks(
+    store, ran, sender, wait_for, cancels
+):
     @wakelog.workflow
     async def main():
-        task = asyncio.create_task(wakelog.child(part))
-        await has_begun()
+        task = asyncio.create_task(wakelog.child(sender))
+        await wait_for("sending")
         if cancels:
             task.cancel()
             await wakelog.sleep(0.1)
@@ -116,50 +91,38 @@ def test_a_workflow_that_returns_with_an_effect_in_doubt_blocks(store, ran, flow
     assert (store.resume("r", main).status, ran) == ("succeeded", ["sending"])
 
 
-def test_resolving_a_queued_losers_effect_carries_its_parent_on(store, flow, background):
-    part, has_begun = flow
-
+def test_resolving_a_queued_losers_effect_carries_its_parent_on(store, sender, wait_for, work):
     @wakelog.workflow
     async def main():
-        return await wakelog.race(wakelog.child(part, queue="far"), has_begun())
+        return await wakelog.race(wakelog.child(sender, queue="far"), wait_for("sending"))
 
-    worker = wakelog.Worker(store, main, part)
-    background(worker.run)
-    try:
-        store.start(main, run_id="r")
-        eventually(lambda: [run.status for run in store.runs()] == ["cancelled", "blocked"])
-        # Once the parent has heard of the child's stop, only the decision can wake it.
-        eventually(lambda: "parent.woken" in types_of(store, children(store)[0].id))
-        eventually(lambda: types_of(store, "r")[-1] == "run.stopped")
-        store.resolve("r", action="result", result=None)
-        eventually(lambda: store.get("r").status == "succeeded")
-    finally:
-        worker.stop()
+    work(main, sender)
+    store.start(main, run_id="r")
+    eventually(lambda: [run.status for run in store.runs()] == ["cancelled", "blocked"])
+    # Once the parent has heard of the child's stop, only the decision can wake it.
+    eventually(lambda: "parent.woken" in types_of(store, children(store)[0].id))
+    eventually(lambda: types_of(store, "r")[-1] == "run.stopped")
+    store.resolve("r", action="result", result=None)
+    eventually(lambda: store.get("r").status == "succeeded")
 
 
 def test_an_effect_that_a_worker_begins_just_before_the_cancel_holds_the_parent(
-    store, ran, flow, background, monkeypatch
+    store, ran, sender, work, monkeypatch
 ):
-    part, _ = flow
-
     @wakelog.workflow
     async def main():
-        return await wakelog.race(wakelog.child(part, queue="far"), wakelog.receive("abort"))
+        return await wakelog.race(wakelog.child(sender, queue="far"), wakelog.receive("abort"))
 
     def cancel_late(*args, cancel=operations.cancel_tree, **options):
         if not ran:
-            background(worker.run)
+            work(sender)
             eventually(lambda: ran)
         cancel(*args, **options)
 
-    worker = wakelog.Worker(store, part)
     store.run(main, run_id="r")
     store.signal("r", "abort")
     monkeypatch.setattr(operations, "cancel_tree", cancel_late)
-    try:
-        assert "send) in doubt" in store.resume("r", main).reason
-    finally:
-        worker.stop()
+    assert "send) in doubt" in store.resume("r", main).reason
 
 
 def test_one_that_is_cancelled_on_the_way_to_a_failure_leaves_its_queue(store, ran):
@@ -210,9 +173,7 @@ def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begin
     assert store.resume("r", main).status == status
 
 
-def test_a_failure_lets_its_effect_finish(store, ran, flow):
-    _, has_begun = flow
-
+def test_a_failure_lets_its_effect_finish(store, ran, wait_for):
     @wakelog.step(once=True, version=0)
     async def send():
         ran.append("sending")
@@ -226,7 +187,7 @@ def test_a_failure_lets_its_effect_finish(store, ran, flow):
     @wakelog.workflow
     async def main():
         task = asyncio.create_task(wakelog.child(part))
-        await has_begun()
+        await wait_for("sending")
         task.cancel()
         raise ValueError
 
@@ -260,9 +221,9 @@ def test_a_loser_needs_no_slot_to_be_cancelled(store):
 
 @pytest.mark.parametrize("when", ["after the parent has stopped", "as the parent stops"])
 def test_an_effect_far_below_that_ends_by_itself_wakes_the_parent(
-    store, ran, flow, background, monkeypatch, when
+    store, ran, wait_for, work, monkeypatch, when
 ):
-    (_, has_begun), go = flow, threading.Event()
+    go = threading.Event()
 
     @wakelog.step(once=True, version=0)
     async def send():
@@ -280,7 +241,7 @@ def test_an_effect_far_below_that_ends_by_itself_wakes_the_parent(
     @wakelog.workflow
     async def main():
         task = asyncio.create_task(wakelog.child(middle, queue="near"))
-        return await has_begun(), task.done()
+        return await wait_for("sending"), task.done()
 
     def has_told_its_parent(depth):
         return "parent.woken" in types_of(store, children(store)[-depth].id)
@@ -293,10 +254,8 @@ def test_an_effect_far_below_that_ends_by_itself_wakes_the_parent(
 
     if when == "as the parent stops":
         monkeypatch.setattr(resolving, "in_doubt", look_too_early)
-    workers = [wakelog.Worker(store, it) for it in (main, middle, leaf)]
+    work(main), work(middle), work(leaf)
     try:
-        for worker in workers:
-            background(worker.run)
         store.start(main, run_id="r")
         if when == "after the parent has stopped":
             eventually(lambda: store.get("r").status == "blocked" and has_told_its_parent(1))
@@ -305,5 +264,3 @@ def test_an_effect_far_below_that_ends_by_itself_wakes_the_parent(
         eventually(lambda: store.get("r").status == "succeeded")
     finally:
         go.set()
-        for worker in workers:
-            worker.stop()

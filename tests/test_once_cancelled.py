@@ -5,21 +5,11 @@ import asyncio
 import pytest
 
 import wakelog
-from rig import calls_of, eventually
+from rig import calls_of, children, eventually
 
 
 def not_done(*_):
     raise wakelog.NotDone
-
-
-@pytest.fixture
-def wait_for(ran):
-    @wakelog.step(name="wait_for", version=0)
-    async def until(word):
-        while word not in ran:
-            await asyncio.sleep(0.005)
-
-    return until
 
 
 @pytest.mark.parametrize("how", ["raises NotDone", "is reconciled"])
@@ -154,22 +144,15 @@ def test_a_queued_child_that_is_wanted_again_does_not_repeat_its_fallback(store,
     assert not store.runs("queued") and ran == ["charged"]
 
 
-def test_a_childs_doubt_that_is_resolved_between_executions_keeps_its_place(store, ran, wait_for):
-    @wakelog.step(once=True, version=0)
-    async def send():
-        ran.append("sending")
-        await asyncio.sleep(60)
-
-    @wakelog.workflow
-    async def part():
-        await send()
-
+def test_a_childs_doubt_that_is_resolved_between_executions_keeps_its_place(
+    store, ran, sender, wait_for
+):
     @wakelog.workflow
     async def main():
         ran.clear()
 
         async def give_up():
-            task = asyncio.create_task(wakelog.child(part))
+            task = asyncio.create_task(wakelog.child(sender))
             await wait_for("sending")
             task.cancel(), ran.append("cancelling")
             await asyncio.wait([task])
@@ -187,32 +170,20 @@ def test_a_childs_doubt_that_is_resolved_between_executions_keeps_its_place(stor
 
 
 @pytest.mark.parametrize("until", ["idle", "done"])
-def test_cancelling_the_run_does_not_end_a_held_cancellation(store, ran, background, until):
-    @wakelog.step(once=True, version=0)
-    async def send():
-        ran.append("sending")
-        await asyncio.sleep(60)
-
-    @wakelog.step(version=0)
-    async def has_begun():
-        while not ran:
-            await asyncio.sleep(0.005)
-
+def test_cancelling_the_run_does_not_end_a_held_cancellation(
+    store, ran, sender, wait_for, background, until
+):
     @wakelog.step(version=0)
     async def count(given_up):
         ran.append(given_up)
-
-    @wakelog.workflow
-    async def part():
-        await send()
 
     @wakelog.workflow
     async def main():
         given_up = []
 
         async def give_up():
-            task = asyncio.create_task(wakelog.child(part))
-            await has_begun()
+            task = asyncio.create_task(wakelog.child(sender))
+            await wait_for("sending")
             task.cancel()
             await asyncio.wait([task])
             given_up.append(task)
@@ -234,7 +205,7 @@ def test_cancelling_the_run_does_not_end_a_held_cancellation(store, ran, backgro
     eventually(lambda: 0 in ran and calls_of(store, "r")[-1]["state"] == "succeeded")
     store.cancel("r")
     first.result()
-    (child,) = (run.id for run in store.runs() if run.parent)
+    (child,) = (run.id for run in children(store))
     store.resolve(child, action="retry")
     for _ in range(2):
         assert (store.resume("r", main).status, ran) == ("succeeded", ["sending", 0])

@@ -3,7 +3,7 @@
 import pytest
 
 import wakelog
-from rig import eventually, types_of
+from rig import children, eventually, types_of
 
 pytestmark = pytest.mark.both_stores
 
@@ -66,10 +66,6 @@ def start(project, budget=None, **args):
 
 def until(store, status, run_id="r"):
     return eventually(lambda: (run := store.get(run_id)).status == status and run)
-
-
-def children(store):
-    return [run for run in store.runs() if run.parent]
 
 
 def test_they_run_in_their_queue_and_the_parent_holds_no_slot(fleet, store):

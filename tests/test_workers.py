@@ -6,7 +6,6 @@ import json
 import os
 import random
 import signal
-import threading
 import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -19,21 +18,6 @@ from wakelog.fleet.schedules import Firings
 from wakelog.model import clock
 
 RUNS = int(os.environ.get("WAKELOG_TEST_RUNS", "300"))
-
-
-@pytest.fixture
-def work(store):
-    started = []
-
-    def start(*given, **options):
-        worker = wakelog.Worker(store, *given, **options)
-        started.append((worker, thread := threading.Thread(target=worker.run)))
-        thread.start()
-
-    yield start
-    for worker, thread in started:
-        worker.stop()
-        thread.join()
 
 
 def reaches(store, run_id, status):

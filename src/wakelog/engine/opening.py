@@ -181,8 +181,8 @@ def opening_events(
     if is_over:
         return []
     redone = redo(log, intent.at, intent.since)
-    crashed = row.status == "running"
     drafts = ownership.death_of_owner(row)
+    crashed = bool(drafts)
     if refusal := _reason_not_to_start(log, intent, crashed, bool(redone)):
         if not crashed and (row.status, row.reason) == refusal:
             return []

@@ -115,9 +115,14 @@ def recall_children(parent: Recorder, unused: Container[int] = ()) -> None:
             _cancel_queued(log.storage, child, f"an edit of run {log.run_id}", parent)
 
 
+def with_workers(storage: Storage, run_id: str) -> list[RunRow]:
+    """The unfinished runs, of this one and all under it, that have a queue."""
+    return [it for it in storage.family(run_id) if it.queue and it.status in ev.UNFINISHED]
+
+
 def _cancel_queued(storage: Storage, run_id: str, by: str, canceller: Recorder | None) -> bool:
     """In its whole family. False if there was none."""
-    found = [it for it in storage.family(run_id) if it.queue and it.status in ev.UNFINISHED]
+    found = with_workers(storage, run_id)
     for row in found:
         cancel_tree(storage, row.id, by, through_parent=True, canceller=canceller)
     return bool(found)

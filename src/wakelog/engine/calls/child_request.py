@@ -309,10 +309,7 @@ class ChildRequest(Request):
             return False
         storage, child = replay.log.storage, self._known_id
         # Until it is cancelled, a worker may begin an effect at any moment.
-        is_with_workers = any(
-            it.queue and it.status in ev.UNFINISHED for it in storage.family(child)
-        )
-        return is_with_workers or resolving.in_doubt(storage, child) is not None
+        return bool(operations.with_workers(storage, child) or resolving.in_doubt(storage, child))
 
     def interrupt(self, live: Execution) -> None:
         if self._execution:

@@ -73,8 +73,10 @@ def death_of_owner(row: RunRow) -> list[Draft]:
 
 def as_seen(row: RunRow, journal: Journal) -> RunRow:
     """The row with its true status: a dead owner cannot record that it died."""
-    while row.status == "running" and (owner := row.owner) and not has_live_owner(row):
-        row = journal.row(row.id) or row  # the owner may have finished since the row was read
-        if row.status == "running" and row.owner == owner and not has_live_owner(row):
-            return row._replace(status="interrupted", reason=f"{describe(owner)} is gone")
+    gone = None
+    while row.status == "running" and row.owner and not has_live_owner(row):
+        if row.owner == gone:
+            return row._replace(status="interrupted", reason=f"{describe(row.owner)} is gone")
+        # It may have finished since the row was read.
+        gone, row = row.owner, journal.row(row.id) or row
     return row
