@@ -1,7 +1,9 @@
 """One owner at a time: leases, fencing, crashes and interruptions."""
 
+import asyncio
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -9,6 +11,7 @@ import pytest
 
 import wakelog
 from rig import another_store, calls_of, eventually, types_of
+from wakelog.engine import threads
 from wakelog.engine.record import ownership
 from wakelog.model import clock
 
@@ -155,6 +158,28 @@ def test_ctrl_c_leaves_a_run_that_resumes(project):
     assert project.store.get("r").status == "interrupted"
     project.clear("hold 1")
     assert project.json("resume", "r")["reused"] == 1
+
+
+def test_a_signal_does_not_prolong_the_brief_wait_for_a_def_step():
+    go = threading.Event()
+
+    def step():
+        time.sleep(0.02)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        go.wait(10)
+
+    async def main():
+        ended = threads.start(asyncio.get_running_loop(), step, block_seconds=0.2)
+        was_done = ended.done()
+        go.set()
+        await ended
+        return was_done
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.3))  # until the wait is over
+    try:
+        assert asyncio.run(main()) is False
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_what_steps_make_of_ctrl_c_in_their_subprocesses_is_not_recorded(project):

@@ -35,17 +35,19 @@ def start(
     than waking the loop.
     """
     future: asyncio.Future[Ended] = loop.create_future()
-    outbox: queue.SimpleQueue[Ended] = queue.SimpleQueue()
+    # Not a SimpleQueue, whose `get` waits for good if a signal handler outlasts its timeout.
+    outbox, is_empty = list[Ended](), threading.Lock()
+    is_empty.acquire()
     context = contextvars.copy_context()
     is_blocking = block_seconds > 0
 
     def settle(seconds: float = 0) -> None:
-        if not future.done():
-            with contextlib.suppress(queue.Empty):
-                future.set_result(outbox.get(timeout=seconds))
+        if not future.done() and is_empty.acquire(timeout=seconds):
+            future.set_result(outbox.pop())
 
     def report(ended: Ended) -> None:
-        outbox.put(ended)
+        outbox.append(ended)
+        is_empty.release()
         if not is_blocking:
             call_from_thread(loop, settle)
 
