@@ -139,7 +139,7 @@ class Project:
     def __init__(self, folder, store):
         self.folder, self.store = folder, store
         self.file = folder / "flow.py"
-        self._processes = []
+        self._processes, self._seen = [], 0
 
     def write(self, source):
         self.file.write_text(PRELUDE + textwrap.dedent(source))
@@ -166,14 +166,17 @@ class Project:
 
     def ran(self):
         """What steps have noted since the last look."""
-        path = self.folder / "ran.txt"
-        words = path.read_text().splitlines() if path.exists() else []
-        path.unlink(missing_ok=True)
+        words = self._unseen()
+        self._seen += len(words)
         return words
 
     def has_noted(self, word):
+        return word in self._unseen()
+
+    def _unseen(self):
+        # The file is never emptied, since a live process may be about to write to it.
         path = self.folder / "ran.txt"
-        return path.exists() and word in path.read_text().splitlines()
+        return path.read_text().split("\n")[self._seen : -1] if path.exists() else []
 
     def set(self, name):
         (self.folder / name).touch()
