@@ -95,7 +95,7 @@ def open_run(
 ) -> Execution | None:
     """Take the run. None if there is nothing to execute: its row says why.
 
-    `log` need not have been read.
+    `log` need not have been read, unless it is a child's.
     """
     owner, claimed_at = ownership.new_owner(), Stopwatch()
     drafts: list[Draft] = []
@@ -117,7 +117,7 @@ def open_run(
     try:
         needs_lock = log.exists or intent.fence
         if needs_lock or not log.try_create(decide, runtime.lease_seconds):
-            if not log.exists:
+            if not needs_lock:
                 vault.refresh()
                 log.read(missing_ok=True)
             if log.payloads.needs_key or vault.encrypts_everything():
