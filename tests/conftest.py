@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -16,6 +17,11 @@ from wakelog.model import clock
 
 def pytest_addoption(parser):
     parser.addoption("--store", choices=["embedded", "postgres"], default="embedded")
+
+
+def pytest_configure():
+    # A shell's `&` has SIGINT ignored, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):
