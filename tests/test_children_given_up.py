@@ -148,8 +148,9 @@ def test_one_that_is_cancelled_on_the_way_to_a_failure_leaves_its_queue(store, r
     assert [run.status for run in children(store)] == ["waiting"]
 
 
+@pytest.mark.parametrize("queue", [None, "far"])
 @pytest.mark.parametrize(("begins", "status"), [("before", "succeeded"), ("after", "blocked")])
-def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begins, status):
+def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begins, status, queue):
     @wakelog.step(version=0)
     async def check():
         await asyncio.sleep(0.05)
@@ -157,7 +158,7 @@ def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begin
 
     @wakelog.workflow
     async def main():
-        early = begins == "before" and asyncio.create_task(wakelog.child(idle, queue="far"))
+        early = begins == "before" and asyncio.create_task(wakelog.child(idle, queue=queue))
         try:
             await check()
         except AssertionError:
@@ -165,7 +166,7 @@ def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begin
                 early.cancel()
                 await asyncio.wait([early])
             else:
-                await wakelog.race(wakelog.child(idle, queue="far"), wakelog.sleep(0.1))
+                await wakelog.race(wakelog.child(idle, queue=queue), wakelog.sleep(0.1))
             raise
 
     assert store.run(main, run_id="r").status == "failed"
@@ -173,25 +174,32 @@ def test_it_may_be_clean_up_only_if_it_began_after_the_failure(store, ran, begin
     assert store.resume("r", main).status == status
 
 
-def test_a_failure_lets_its_effect_finish(store, ran, wait_for):
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("then", ["another effect", "a sleep"])
+def test_a_failure_lets_its_effect_finish_and_no_more(store, ran, wait_for, depth, then):
     @wakelog.step(once=True, version=0)
-    async def send():
+    async def send(what):
         ran.append("sending")
         await asyncio.sleep(0.5)
-        ran.append("sent")
+        ran.append(f"sent {what}")
 
     @wakelog.workflow
-    async def part():
-        await send()
+    async def part(depth):
+        if depth > 1:
+            return await wakelog.child(part, {"depth": depth - 1})
+        await send("this")
+        await (wakelog.sleep(0.5) if then == "a sleep" else send("that"))
+        return await send("the last")
 
     @wakelog.workflow
     async def main():
-        task = asyncio.create_task(wakelog.child(part))
+        task = asyncio.create_task(wakelog.child(part, {"depth": depth}))
         await wait_for("sending")
         task.cancel()
         raise ValueError
 
-    assert (store.run(main).status, ran) == ("failed", ["sending", "sent"])
+    assert (store.run(main).status, ran) == ("failed", ["sending", "sent this"])
+    assert [run.status for run in children(store)] == ["cancelled"] * depth
 
 
 def test_a_loser_needs_no_slot_to_be_cancelled(store):

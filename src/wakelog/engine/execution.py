@@ -174,6 +174,13 @@ class Execution:
     def cancel(self, reason: str) -> None:
         self._end(ending.stopped("cancelled", reason))
 
+    def call_off(self) -> None:
+        """Attempts under way may finish, and no other starts. Its parent then cancels it."""
+        self._ending = self._ending or ending.stopped("waiting", "its parent has ended")
+        for request in self._live:
+            request.call_off(self)
+        self.wake()
+
     # The execution's own life.
 
     async def run(self) -> Ending:

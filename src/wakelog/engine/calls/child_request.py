@@ -319,7 +319,9 @@ class ChildRequest(Request):
 
     def call_off(self, live: Execution) -> None:
         """A run that fails lets an effect that is under way in it finish."""
-        if not (self._execution and resolving.in_doubt(live.runtime.storage, self._id)):
+        if self._execution and resolving.in_doubt(live.runtime.storage, self._id):
+            self._execution.call_off()
+        else:
             self._cancel(live)
 
     def _wind_up(self, live: Execution) -> None:

@@ -85,6 +85,8 @@ class Replay(WorkflowLoop):
         request.withdrawn = True
         if not self.closing:
             self.withdrawn.append(request)
+            if request.follows is not None and request.number and request.future.cancelled():
+                self.steps_after_failures.append((request.number, request.follows))
 
     def holds_cancellation(self, request: Request) -> bool:
         """If so, the call will be handed back once it is settled, or where it was the last time."""
@@ -113,8 +115,8 @@ class Replay(WorkflowLoop):
 
     def advance(self) -> None:
         if not self._has_joined_family:  # any sooner, and none of its records would look matched
-            self._has_joined_family, family, run_id = True, self.intent.family, self.log.run_id
-            family.logs[run_id], family.visited[run_id] = self.log, self.visited
+            self._has_joined_family = True
+            self.intent.family.join(self.log, self.visited, is_live=self.live is not None)
         if self._ready or self._answers or self._asked or self._catching_up:
             self.as_running(self._advance)
         else:

@@ -67,7 +67,7 @@ class Request:
         return True
 
     def call_off(self, live: "Execution") -> None:
-        """It has become `unwanted`, and the workflow has ended."""
+        """It is no longer wanted, and the workflow has ended or will go no further."""
 
     def interrupt(self, live: "Execution") -> None:
         """It has become `unwanted`, and the workflow goes on."""
