@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import signal
 
 import pytest
 
 import wakelog
+from rig import children
 
 
 @pytest.fixture
@@ -109,6 +111,65 @@ def test_the_same_call_is_held_only_if_it_has_left_the_child(store, ran, on_edit
     store.signal("r", "go")
     store.resume("r", main, on_edit=on_edit)
     assert ran == ["sent"] * (1 if is_moved else 2)
+
+
+def test_it_is_held_too_if_the_child_that_it_has_left_keeps_dying(project):
+    project.write("""
+        @wakelog.step(once=True)
+        async def send():
+            note("sent")
+
+        @wakelog.step
+        async def work():
+            die_if("die")
+
+        @wakelog.workflow
+        async def part():
+            await send()  # in the child
+            await work()
+
+        @wakelog.workflow
+        async def main():
+            async def sibling():
+                pass  # in the parent
+
+            await asyncio.gather(sibling(), wakelog.child(part, queue="far"))
+    """)
+    project.run(), project.set("die")
+    for _ in range(5):
+        project.cli("resume", children(project.store)[0].id, status=-signal.SIGKILL)
+    project.edit("await send()  # in the child", "").edit("pass  # in the parent", "await send()")
+    project.clear("die")
+    assert "may repeat" in project.run().reason
+    assert project.ran() == ["sent"]
+
+
+def test_an_effect_in_the_parent_does_not_end_the_look_in_a_child_that_goes_on(store, ran):
+    code = {"before the signal": "ann", "after it": None, "parent": None}
+
+    @wakelog.step(once=True, version=0)
+    async def send(to):
+        ran.append(to)
+
+    async def send_in(place):
+        if place == "after it":
+            await wakelog.receive("go")
+        if code[place]:
+            await send(code[place])
+
+    @wakelog.workflow
+    async def part():
+        await asyncio.gather(send_in("before the signal"), send_in("after it"))
+
+    @wakelog.workflow
+    async def main():
+        await asyncio.gather(send_in("parent"), wakelog.child(part))
+
+    store.run(main, run_id="r")
+    code |= {"before the signal": None, "after it": "Ann", "parent": "bob"}
+    store.signal(children(store)[0].id, "go")
+    assert "may repeat" in store.resume("r", main, on_edit="keep").reason
+    assert ran == ["ann", "bob"]
 
 
 def test_a_deploy_that_changes_a_finished_childs_effect_holds_up_no_other(store, ran):

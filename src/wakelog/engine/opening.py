@@ -28,6 +28,8 @@ from wakelog.storage.appender import Draft
 MAX_INTERRUPTIONS = 5
 _CHOICES = (("on_edit", get_args(ev.OnEdit)), ("until", ("idle", "done")))
 
+Calls = dict[tuple[str, int], None]  # an ordered set of run ids with call numbers
+
 
 @dataclass
 class Family:
@@ -36,11 +38,18 @@ class Family:
     logs: dict[str, RunLog] = field(default_factory=dict)
     visited: dict[str, set[int]] = field(default_factory=dict)  # of the runs replayed so far
     rehearsals: dict[str, Callable[[], object]] = field(default_factory=dict)  # to replay a child
-    once_calls: list[tuple[RunLog, int]] | None = None  # that may be unmatched
-    # Those that were taken for matched without a rehearsal, by step and arguments.
-    presumed: dict[tuple[str, str], list[tuple[RunLog, CallRecord]]] = field(default_factory=dict)
+    once_calls: Calls | None = None  # that may be unmatched
+    # Those that were taken for matched without a rehearsal: by step and arguments, and by each
+    # run that they are in or under.
+    presumed: dict[tuple[str, str], Calls] = field(default_factory=dict)
+    presumed_under: dict[str, Calls] = field(default_factory=dict)
     waits_ended: int = 0
     is_draining: bool = False  # attempts under way may finish, and no other starts
+
+    def join(self, log: RunLog, visited: set[int], *, is_live: bool) -> None:
+        self.logs[log.run_id], self.visited[log.run_id] = log, visited
+        if is_live and self.once_calls is not None:
+            self.once_calls |= self.presumed_under.pop(log.run_id, {})
 
     def count_wait(self) -> None:
         self.waits_ended += 1

@@ -71,8 +71,8 @@ class ChildRequest(Request):
         log = RunLog.load(replay.log.storage, start.child or "", missing_ok=True)
         if not log.exists:
             return None
-        if handled:  # the parent has dealt with the child's failure, so that is not tried again
-            log.history.fatal = ()
+        if handled:  # the parent has dealt with how it ended, so none of that is in the way
+            log.history.fatal, log.history.cancel, log.history.interruptions = (), None, 0
         intent = self._intent(replay, since=start.since)
         result = self._context.copy().run(rehearse, log, self._workflow, intent)
         return None if isinstance(result, str) else result

@@ -1,7 +1,9 @@
 """Finding the `once` records, in a run and its family, that an edit has left unmatched."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from wakelog.engine.opening import Calls, Family
 from wakelog.engine.record.log import RunLog
 from wakelog.engine.workflow.replay import Replay
 from wakelog.engine.workflow.request import Request
@@ -21,25 +23,34 @@ def unmatched_in(replay: Replay) -> list[tuple[RunLog, CallRecord]]:
         family.once_calls = _once_calls(replay)
     # To keep a child is to ask nothing of its code, so long as the very same call is not made.
     rehearses, unmatched = replay.intent.on_edit != "keep", []
-    for log, number in family.once_calls:
-        record = _latest(log, replay).history.calls[number]
+    for log, record in _records(family.once_calls, family):
         if not record.may_have_acted:
             continue
         if not _is_matched(log, record, replay, rehearses=rehearses):
             unmatched.append((log, record))
         elif log.run_id not in family.visited:
-            call = record.start.name, record.arguments
-            family.presumed.setdefault(call, []).append((log, record))
+            _presume(log, record, family)
     # A matched record stays matched, so later calls need not look at it again.
-    family.once_calls = [(log, record.start.call) for log, record in unmatched]
+    family.once_calls = _calls(unmatched)
     return unmatched
+
+
+def _presume(log: RunLog, record: CallRecord, family: Family) -> None:
+    call = log.run_id, record.start.call
+    family.presumed.setdefault((record.start.name, record.arguments), {})[call] = None
+    run_id: str | None = log.run_id
+    while run_id in family.logs:
+        family.presumed_under.setdefault(run_id, {})[call] = None
+        run_id = family.logs[run_id].history.created.parent
 
 
 def possible_repeat(request: Request, replay: Replay) -> Found | None:
     """The unmatched record most like `request`, unless a person has decided on them all."""
     family, unmatched = replay.intent.family, unmatched_in(replay)
-    if same := family.presumed.get((request.name, request.digest)):
-        same[:] = [it for it in same if not _is_matched(*it, replay, rehearses=True)]
+    if presumed := family.presumed.get(key := (request.name, request.digest)):
+        records = _records(presumed, family)
+        same = [it for it in records if not _is_matched(*it, replay, rehearses=True)]
+        family.presumed[key] = _calls(same)
         unmatched += same
     if not unmatched:
         return None
@@ -75,7 +86,15 @@ def _latest(log: RunLog, replay: Replay) -> RunLog:
     return replay.intent.family.logs[log.run_id]
 
 
-def _once_calls(replay: Replay) -> list[tuple[RunLog, int]]:
+def _records(calls: Calls, family: Family) -> list[tuple[RunLog, CallRecord]]:
+    return [(family.logs[run], family.logs[run].history.calls[number]) for run, number in calls]
+
+
+def _calls(records: Iterable[tuple[RunLog, CallRecord]]) -> Calls:
+    return dict.fromkeys((log.run_id, record.start.call) for log, record in records)
+
+
+def _once_calls(replay: Replay) -> Calls:
     """Those recorded before this execution, in the root run and every run under it."""
     logs = replay.intent.family.logs
 
@@ -92,7 +111,7 @@ def _once_calls(replay: Replay) -> list[tuple[RunLog, int]]:
     runs = [root]
     for log in runs:
         runs += [child for child in map(load, log.history.child_calls) if child.exists]
-    return [(log, number) for log in runs for number, r in log.history.calls.items() if r.once]
+    return _calls((log, it) for log in runs for it in log.history.calls.values() if it.once)
 
 
 def _is_matched(log: RunLog, record: CallRecord, replay: Replay, *, rehearses: bool) -> bool:
