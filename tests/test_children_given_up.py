@@ -202,6 +202,47 @@ def test_a_failure_lets_its_effect_finish_and_no_more(store, ran, wait_for, dept
     assert [run.status for run in children(store)] == ["cancelled"] * depth
 
 
+def test_a_grandchild_that_is_cancelled_beside_that_effect_has_not_failed(store, ran, wait_for):
+    @wakelog.step(once=True, version=0)
+    async def send():
+        await wait_for("begun")
+        ran.append("sending")
+        await asyncio.sleep(0.5)
+
+    @wakelog.step(version=0)
+    async def work():
+        ran.append("begun")
+        await wait_for("mended")
+        return "done"
+
+    @wakelog.step(version=0)
+    async def check():
+        await wait_for("sending")
+        assert "mended" in ran
+
+    @wakelog.workflow
+    async def leaf():
+        return await work()
+
+    @wakelog.workflow
+    async def part():
+        return await asyncio.gather(send(), wakelog.child(leaf), return_exceptions=True)
+
+    @wakelog.workflow
+    async def main():
+        task = asyncio.create_task(wakelog.child(part))
+        try:
+            await check()
+        except AssertionError:
+            task.cancel()
+            raise
+        return await task
+
+    assert store.run(main, run_id="r").status == "failed"
+    ran.append("mended")
+    assert store.resume("r", main).result == [None, "done"]
+
+
 def test_a_loser_needs_no_slot_to_be_cancelled(store):
     @wakelog.workflow
     async def middle():

@@ -81,6 +81,7 @@ class Execution:
         self._next_poll = 0.0
         self._reused_counted = 0
         self.parent: Execution | None = None
+        self.is_called_off = False
         replay.live, replay.host, replay.wake = self, self.host, self.wake
         recorder.on_news = lambda: threads.call_from_thread(self.host, self.wake)
 
@@ -176,6 +177,7 @@ class Execution:
 
     def call_off(self) -> None:
         """Attempts under way may finish, and no other starts. Its parent then cancels it."""
+        self.is_called_off = True
         self._ending = self._ending or ending.stopped("waiting", "its parent has ended")
         for request in self._live:
             request.call_off(self)

@@ -151,7 +151,7 @@ class ChildRequest(Request):
 
     def _is_wanted(self, live: Execution) -> bool:
         """Any commit may bring the outcome that ends the wish for it."""
-        return not (self.withdrawn or self.unwanted or live.over)
+        return not (self.withdrawn or self.unwanted or live.is_called_off or live.over)
 
     async def _begin(self, live: Execution) -> None:
         """Commit first: a child must never exist, or start over, without its parent knowing."""
@@ -225,7 +225,7 @@ class ChildRequest(Request):
             self._report_spending(live)
         if end.event.for_parent:
             operations.wake_parent(live.runtime.storage, self._id, known_to=live.recorder.owner)
-        if self.withdrawn or self.unwanted:
+        if self.withdrawn or self.unwanted or live.is_called_off:
             return False
         if end.event.status == "cancelled" and log.history.is_cancelled_through_parent:
             return True  # that is no failure of the call
