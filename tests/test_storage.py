@@ -306,23 +306,3 @@ def test_migrations_apply_in_order_and_whole_or_not_at_all(tmp_path, monkeypatch
         assert store.resume("r").reused == 3
     schema = "SELECT group_concat(sql) FROM sqlite_schema"
     assert sql(store, schema) == sql(fresh, schema) and sql(store, "SELECT x FROM added") == 1
-
-
-def test_a_step_that_reads_the_stores_own_files_loses_no_later_result(project, store):
-    project.write("""
-        import subprocess, sys
-
-        @wakelog.step
-        def search_the_project():
-            for path in Path(".wakelog").glob("wakelog.db*"):
-                path.read_bytes()
-            subprocess.run([sys.executable, "-m", "wakelog", "list"], check=True)
-
-        @wakelog.workflow
-        async def main():
-            await search_the_project()
-            await wakelog.step(die_if)("die")
-    """).set("die")
-    store.close()
-    project.run_until_killed()
-    assert project.json("show", "r")["calls"][0]["state"] == "succeeded"

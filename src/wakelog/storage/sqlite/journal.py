@@ -22,7 +22,7 @@ from wakelog.storage.sql.sharing import Append, Outcome, SharedCommits, unwrap
 from wakelog.storage.sql.tracked import SqlTracked
 from wakelog.storage.sqlite import database
 from wakelog.storage.sqlite.cleanup import SqliteCleanup
-from wakelog.storage.sqlite.locks import mark_open
+from wakelog.storage.sqlite.locks import Connections
 
 T = TypeVar("T")
 
@@ -65,22 +65,23 @@ class SqliteJournal(SqlJournal):
         try:
             if not path.exists():
                 database.create(path)
-            self._writer = database.connect(path)
+            self._connections = connections = Connections(path)
+            self._disconnect = weakref.finalize(self, connections.close)
+            self._disconnect.atexit = False  # other threads and exit hooks may still write
             try:
+                self._writer = connections.add()
                 database.migrate(self._writer, path)
-                self._reader = database.connect(path)  # so that reads never wait for a sync
-                self._unmark = weakref.finalize(self, mark_open(path))
+                self._reader = connections.add()  # so that reads never wait for a sync
+                connections.mark_open()
             except BaseException:
-                self._writer.close()
+                self._disconnect()
                 raise
         except apsw.Error as error:
             raise database.translate(error, path) from None
 
     def close(self) -> None:
         with self._write_lock, self._read_lock:
-            self._unmark()
-            self._reader.close()
-            self._writer.close()
+            self._disconnect()
 
     def append_if_owner(self, batch: Batch, owner: str) -> bool:
         if not (_needs_more(batch) or self._shared.waiting) and self._write_lock.acquire(False):
@@ -151,8 +152,8 @@ class SqliteJournal(SqlJournal):
     def apart(self, work: Callable[[apsw.Connection], T]) -> T:
         """For what must not hold up this process's other readers and writers."""
         try:
-            with contextlib.closing(database.connect(self._path)) as connection:
-                return work(connection)
+            with contextlib.closing(self._connections.others()) as connections:
+                return work(connections.add())
         except apsw.Error as error:
             raise database.translate(error, self._path) from None
 
