@@ -55,12 +55,13 @@ class Loops:
 
     def _run(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Work like `asyncio.run`: the first Ctrl-C cancels the task, and no other task is left."""
+        work = make()
         is_kept = self._process == os.getpid()  # a forked process shares its parent's selectors
         try:
             loop = self._idle.pop() if is_kept else asyncio.new_event_loop()
         except IndexError:
             loop = asyncio.new_event_loop()
-        task = loop.create_task(make())
+        task = loop.create_task(work)
         try:
             return _until_done(loop, task)
         finally:

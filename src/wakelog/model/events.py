@@ -258,7 +258,7 @@ class RunCleared(Event, tag="run.cleared", kw_only=True):
 
 
 class ChildSpent(Event, tag="child.spent", kw_only=True):
-    """A child's running total of spend, for a budget that binds runs in several processes."""
+    """A child's running total of spend, where that is ahead of what its call has reported."""
 
     child: str
     spent: Spent
@@ -266,7 +266,7 @@ class ChildSpent(Event, tag="child.spent", kw_only=True):
 
 
 class SpentLate(Event, tag="run.spent", kw_only=True):
-    """A thread that outlasted its run's turn has spent more, which the event before bills."""
+    """A thread or a child that outlasted the run's turn has spent more, as the last event says."""
 
     more: Spent
     total: Spent

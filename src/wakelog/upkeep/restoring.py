@@ -87,14 +87,17 @@ def _fetch_database(backup: layout.StoredBackup, folder: str, moved: bool) -> Pa
 def _revoke_tokens_and_mark_runs(settings: Settings) -> None:
     """Revoke every token, and mark every run that could go on as restored.
 
-    After the backup was made, any token may have been revoked, and any run may have gone on.
+    After the backup was made, any token may have been revoked, and any run may have gone on. Even
+    one that had succeeded may have been resumed after an edit.
     """
     settings.refresh()
     by = operator()
     for digest in list(settings.tokens):
         settings.record(functools.partial(ev.TokenRevoked, digest=digest, by=by))
-    for row in settings.storage.journal.rows(statuses=[*ev.UNFINISHED, "failed", "cancelled"]):
-        if not row.pruned and (row.workflow, row.module) != ("langgraph", "langgraph"):
+    for row in settings.storage.journal.rows():
+        is_thread = (row.workflow, row.module) == ("langgraph", "langgraph")
+        goes_by_parent = row.parent and row.status == "succeeded"
+        if not (row.pruned or is_thread or goes_by_parent):
             Appender.at_end(settings.storage, row.id).append(ev.RunRestored())
 
 

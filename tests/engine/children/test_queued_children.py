@@ -1,5 +1,7 @@
 """Children that other workers run."""
 
+import signal
+
 import pytest
 
 import wakelog
@@ -107,6 +109,64 @@ def test_a_cancel_or_an_edit_reaches_a_child_that_is_under_way(fleet, store):
     store.cancel("r")
     eventually(lambda: [run.status for run in children(store)] == ["cancelled"] * 2)
     assert not any(word.startswith("sent") for word in fleet.ran())
+
+
+RACING = """
+    @wakelog.workflow
+    async def slow():
+        await work("early")
+        await work("late")
+        await wakelog.receive("never")
+
+    @wakelog.workflow
+    async def middle():
+        await wakelog.child(slow, queue="far")
+
+    @wakelog.workflow
+    async def racer(loser="slow"):
+        call = wakelog.child(slow, queue="far") if loser == "slow" else wakelog.child(middle)
+        await wakelog.race(call, wakelog.receive("stop"))
+
+    @wakelog.workflow
+    async def above():
+        await wakelog.child(racer)
+"""
+
+
+@pytest.mark.parametrize("is_at_work", [False, True])
+@pytest.mark.parametrize("shape", ["direct", "under the loser", "under a child"])
+def test_what_a_child_spent_before_it_lost_a_race_is_in_the_total(project, shape, is_at_work):
+    project.write(FLOW + RACING)
+    flow, store = project.load(), project.store
+    workflow = flow.above if shape == "under a child" else flow.racer
+    args = {"loser": "middle"} if shape == "under the loser" else {}
+    if is_at_work:
+        project.set("hold late")
+    store.run(workflow, args, run_id="r")
+    ids = {run.workflow: run.id for run in store.runs()}
+    worker = project.start("worker", "flow.py", "--queue", "far")
+    eventually(lambda: project.has_noted("began late"))
+    if is_at_work:
+        worker.send_signal(signal.SIGSTOP)  # so that it ends after its parent
+    else:
+        until(store, "waiting", ids["slow"])
+    store.signal(ids["racer"], "stop")
+    assert store.resume("r", workflow).status == "succeeded"
+    if is_at_work:
+        worker.send_signal(signal.SIGCONT)
+        project.clear("hold late")
+    until(store, "cancelled", ids["slow"])
+    eventually(lambda: {run.spent.usd for run in store.runs()} == {2})
+    assert store.resume("r", workflow).spent.usd == 2 and store.verify().ok
+
+
+def test_what_a_child_spent_before_an_edit_dropped_it_is_in_the_total(project, store):
+    project.write(FLOW)
+    project.run({"words": "a", "sends": True})
+    project.edit("        await send(word)", '        await wakelog.receive("never")')
+    assert store.resume(children(store)[0].id, project.load().inner).status == "waiting"
+    run = project.resume(args={"words": ""})
+    assert run.status == "succeeded" and run.spent.usd == store.get("r").spent.usd == 1
 
 
 def test_an_edit_cannot_repeat_an_effect_through_a_new_child(fleet, store):

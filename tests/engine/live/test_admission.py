@@ -308,6 +308,38 @@ def test_or_until_reconcile_settles_it(restored, ran, queue):
     assert go_on(store).status == "succeeded" and len(ran) == len(set(ran)) == 3
 
 
+@pytest.mark.parametrize("how", ["resumed", "forked", "in a child"])
+def test_a_run_that_had_succeeded_may_have_gone_on_after_the_backup(project, how):
+    project.write(
+        """
+        @wakelog.step(once=True)
+        def send(word):
+            note(word)
+
+        @wakelog.workflow
+        async def part():
+            await send("first")
+            # more
+
+        @wakelog.workflow
+        async def main():
+            await wakelog.child(part)
+            # the end
+        """
+    )
+    project.run()
+    project.store.backup("backups")
+    project.edit("# more" if how == "in a child" else "# the end", 'await send("second")')
+    assert project.resume().status == "succeeded" and project.ran() == ["first", "second"]
+    wakelog.restore("backups", place := another_store("restored"))
+    with wakelog.open(place) as store:
+        run_id, main = store.fork("r").id if how == "forked" else "r", project.load().main
+        assert "after the backup" in store.resume(run_id, main).reason and not project.ran()
+        store.resolve(run_id, action="clear")
+        assert store.resume(run_id, main).status == "succeeded" and project.ran() == ["second"]
+        assert store.verify().ok
+
+
 def test_a_store_that_was_only_moved_doubts_nothing(restored):
     store, go_on = restored(moved=True)
     assert go_on(store).status == "succeeded" and len(store.tokens.all()) == 1

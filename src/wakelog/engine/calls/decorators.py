@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
-from weakref import WeakKeyDictionary
+from weakref import ReferenceType, WeakKeyDictionary, ref
 
 from wakelog.engine.calls import context
 from wakelog.engine.calls.step_call import StepCall
@@ -38,7 +38,9 @@ Ignore: TypeAlias = _Ignorable | Iterable[_Ignorable]
 
 _PLAIN = "wakelog.sync"
 
-_definitions: WeakKeyDictionary[Callable[..., Any], Step] = WeakKeyDictionary()
+# Each function keeps its own step alive. If this did, a step whose closure leads back to its
+# function would never be freed, nor would anything else that the closure holds.
+_definitions: WeakKeyDictionary[Callable[..., Any], ReferenceType[Step]] = WeakKeyDictionary()
 
 
 async def _call_made_outside(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -132,8 +134,8 @@ def _wrap(function: Callable[..., Any], **options: Any) -> Callable[..., Corouti
 
 
 def register(call: Callable[..., Any], definition: Step) -> None:
-    """Note that calling a function is to call this step."""
-    _definitions[call] = definition
+    """Note that calling a function is to call this step, which the function has to hold."""
+    _definitions[call] = ref(definition)
 
 
 def is_step(function: object) -> bool:
@@ -142,18 +144,19 @@ def is_step(function: object) -> bool:
 
 def definition_of(function: Callable[..., Any]) -> Step:
     """Give the step that `function` is, or would be under a bare `@step`."""
-    if function in _definitions:
-        return _definitions[function]
-    wrapped = step(function)
-    return _definitions[wrapped]
+    wrapped = function if function in _definitions else step(function)
+    definition = _definitions[wrapped]()
+    assert definition
+    return definition
 
 
 def steps_named(name: str) -> list[Step]:
     """List the steps of this name that this process has loaded."""
+    loaded = dict.fromkeys(reference() for reference in list(_definitions.values()))
     return [
         definition
-        for definition in dict.fromkeys(list(_definitions.values()))
-        if definition.name == name and not definition.answer_type
+        for definition in loaded
+        if definition and definition.name == name and not definition.answer_type
     ]
 
 

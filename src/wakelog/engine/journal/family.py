@@ -39,7 +39,7 @@ def unheard_of_children(storage: Storage, history: History) -> list[ev.ChildSpen
     for child, record in history.child_calls.items():
         if record.outcome is None and (row := storage.journal.row(child)):
             spent = Spent.of(row)  # as of its last stop
-            if row.status in ("running", "interrupted"):
+            if row.status in ("running", "interrupted", "cancelled", "failed"):
                 own = RunLog.load(storage, child).history
                 for event in unheard_of_children(storage, own):
                     own.apply(event)
@@ -47,6 +47,25 @@ def unheard_of_children(storage: Storage, history: History) -> list[ev.ChildSpen
             if any(spent.beyond(history.child_totals.get(child, Spent()))):
                 found.append(ev.ChildSpent(child=child, spent=spent))
     return found
+
+
+def _pass_up_spending(storage: Storage, child: RunRow) -> None:
+    """Bring a child's total to its ancestors, one of which has succeeded without waiting for it."""
+
+    def decide(log: RunLog, child_id: str, spent: Spent, row: RunRow | None) -> list[Draft]:
+        more = spent.beyond(log.history.child_totals.get(child_id, Spent()))
+        if not (row and any(more) and child_id in log.history.child_calls):
+            return []
+        drafts = [Draft(ev.ChildSpent(child=child_id, spent=spent))]
+        if row.stop_seq:  # No turn will hear of it, and put it in the row.
+            drafts.append(Draft(ev.SpentLate(more=more, total=Spent.of(row).plus(more))))
+        return drafts
+
+    child_id, spent = child.id, Spent.of(child)
+    for ancestor in storage.ancestors(child) if any(spent) else ():
+        log = RunLog.load(storage, ancestor.id)
+        log.amend(partial(decide, log, child_id, spent))
+        child_id, spent = ancestor.id, log.history.spent_in_tree
 
 
 def cancel_tree(
@@ -160,7 +179,10 @@ def wake_parent(
             successors.pass_on(storage, row)
         return
 
+    above: list[RunRow | None] = []  # the ancestors, as they were seen and as they were told
+
     def tell(child: str, parent: RunRow | None) -> list[Draft]:
+        above.append(parent)
         return [Draft(ev.RunWoken(child=child))]
 
     def settle(latest: RunRow | None) -> list[Draft]:
@@ -172,10 +194,13 @@ def wake_parent(
         while row.parent and (parent := storage.journal.glimpse(row.parent, 1)):
             if known_to and parent.row.owner == known_to:
                 break
+            above.append(parent.row)
             if _cares(storage, parent.row, row, has_news):
                 amend_as_seen(storage, parent, partial(tell, row.id))
             if not _needs_its_parent(row := parent.row):
                 break
+        if any(ancestor and ancestor.status == "succeeded" for ancestor in above):
+            _pass_up_spending(storage, first.row)
         if first.row.owes_parent:
             amend_as_seen(storage, first, settle)
 

@@ -36,6 +36,7 @@ from wakelog.engine.replay.reuse import EARLIER_WORK_RAN_AGAIN
 from wakelog.hosting import threads
 from wakelog.model import clock
 from wakelog.model import events as ev
+from wakelog.model.budget import Spent
 from wakelog.model.errors import NondeterminismError, StorageError, warn
 from wakelog.model.values import Captured, capture
 from wakelog.storage.appender import Appender, Draft
@@ -351,9 +352,7 @@ class Turn(Scope):
         try:
             family.recall_children(self.recorder)
             if self.account.is_budgeted and not self.replay.has_begun:
-                for event in family.unheard_of_children(self.log.storage, self.history):
-                    self.account.note_child(event.child, event.spent)
-                    self.recorder.add(event)
+                self._count_unheard_children()
             if self.log.news is not None:
                 self._catch_up()
             if self.history.deadline:
@@ -364,6 +363,12 @@ class Turn(Scope):
             self.stop(scope.interrupted(error))
         self._is_holding = True
         self.host.call_soon(self.pump)
+
+    def _count_unheard_children(self) -> None:
+        for event in family.unheard_of_children(self.log.storage, self.history):
+            if any(event.spent.beyond(self.account.children.get(event.child, Spent()))):
+                self.account.note_child(event.child, event.spent)
+                self.recorder.add(event)
 
     def _calls(self) -> list[_LiveCall]:
         return cast(list[_LiveCall], self.inner())
@@ -686,6 +691,10 @@ class Turn(Scope):
             end.event.warm_in = self.warm_in
         if self._changes or self.history.has_unsettled_files:
             self.changes.settle()
+        if self.history.child_calls and (end.next_arguments or end.event.status == "succeeded"):
+            # These totals are final, so they must have the children that it has not waited for.
+            self._count_unheard_children()
+            heeds_news = True
         event = self._completed(end)
         if end.next_arguments:
             return self._restart(end.next_arguments, end.event.unused)
