@@ -15,14 +15,13 @@ import shlex
 import subprocess
 import sys
 import textwrap
-import types
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 import wakelog
-from rig import ROOT
+from rig import ROOT, empty_module
 from wakelog import cli
 
 PAGES = {path.stem: path for path in sorted(ROOT.glob("docs/*.md"))}
@@ -126,7 +125,7 @@ class Reader:
     def _load(self, source, names):
         file = Path(f"example_{len(self.left)}.py").absolute()
         file.write_text(source, "utf-8")
-        module = types.ModuleType(file.stem)
+        module = empty_module(file.stem, file)
         vars(module).update(names, wakelog=wakelog, __file__=str(file))
         self._monkeypatch.setitem(sys.modules, file.stem, module)
         exec(compile(source, file, "exec"), vars(module))

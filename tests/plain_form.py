@@ -10,7 +10,6 @@ import ast
 import re
 import sys
 import textwrap
-import types
 
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
@@ -176,8 +175,7 @@ class Module(pytest.Module):
             is_left_out = needs & async_only or _STARTS_A_PROCESS.search(ast.unparse(function))
             if function.name.startswith("test_") and is_left_out:
                 tree.body.remove(function)
-        module = sys.modules[self.path.stem] = types.ModuleType(self.path.stem)
-        module.__file__ = str(self.path)
+        module = sys.modules[self.path.stem] = rig.empty_module(self.path.stem, self.path)
         rewrite_asserts(_rewritten(tree), text.encode())
         exec(compile(tree, self.path, "exec"), vars(module))
         return module

@@ -261,6 +261,14 @@ def _is_alone():
     )
 
 
+def empty_module(name, file):
+    """Make a module for a file's code to be executed in."""
+    module = types.ModuleType(name)
+    module.__file__ = str(file)
+    del module.__spec__  # Python 3.15 warns of one that is None, when it makes a traceback.
+    return module
+
+
 class Project:
     def __init__(self, folder, store, *, always_spawns=False):
         self.folder, self.store, self._always_spawns = folder, store, always_spawns
@@ -278,10 +286,7 @@ class Project:
         return self
 
     def load(self):
-        module = types.ModuleType("flow")
-        module.__file__ = str(self.file)
-        del module.__spec__  # Python 3.15 warns of one that is None, when it makes a traceback.
-        sys.modules["flow"] = module
+        module = sys.modules["flow"] = empty_module("flow", self.file)
         exec(compile(self.file.read_bytes(), self.file, "exec"), vars(module))
         return module
 

@@ -2,14 +2,13 @@
 
 import shutil
 import sys
-import types
 from pathlib import Path
 
 import apsw
 import pytest
 
 import wakelog
-from rig import tree
+from rig import empty_module, tree
 from wakelog.storage.sqlite import database
 from wakelog.testing import Diverged, replay
 
@@ -39,9 +38,7 @@ def release(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def flow(release, monkeypatch):
-    module = types.ModuleType("flow")
-    module.__file__ = str(file := release / "flow.py")
-    del module.__spec__  # Python 3.15 warns of one that is None, when it makes a traceback.
+    module = empty_module("flow", file := release / "flow.py")
     monkeypatch.setitem(sys.modules, "flow", module)
     exec(compile(file.read_bytes(), file, "exec"), vars(module))
     return module

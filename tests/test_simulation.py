@@ -64,7 +64,8 @@ def test_it_objects_to_a_broken_engine(name):
 
 
 def test_the_first_aims_hold_however_constructs_nest():
-    checks, failed = nesting.tally(range(60))
+    found_faults = (466, 890, 922, 1787, 1915, 1990)
+    checks, failed = nesting.tally([*range(60), *found_faults])
     assert not failed, nesting.report(next(iter(failed.values()))[0])
     aims = {"once", "authority", "current results", "spend", "messages", "rewrites"}
     assert set(checks) == aims

@@ -60,7 +60,7 @@ def try_seeds(seeds, options):
         simulate(seed)  # or each forked process would import what wakelog loads late
     gc.freeze()
     blocks = [seeds[at : at + _SEEDS_IN_A_BLOCK] for at in range(0, len(seeds), _SEEDS_IN_A_BLOCK)]
-    # Each block gets a new process, since one keeps about 300 kB of every seed that it has tried.
+    # Each block gets a new process, since its caches keep about 40 kB of every seed's programs.
     with get_context("fork").Pool(options.processes, maxtasksperchild=1) as pool:
         each = pool.imap if options.processes > 1 else map
         results = each(functools.partial(try_block, options), blocks)

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import gc
+import weakref
 
 import openai
 import pytest
@@ -55,6 +56,16 @@ def test_nor_does_it_in_a_plan(store):
     before = store.plan("r", main)
     leave_a_client()
     assert store.plan("r", main) == before and not GARBAGE
+
+
+def test_a_step_that_leads_back_to_itself_is_freed_with_what_it_holds():
+    class Service:
+        def __init__(self):
+            self.ask = wakelog.step(lambda: len(vars(self)), name="ask")
+
+    service = weakref.ref(Service())
+    gc.collect()
+    assert service() is None
 
 
 def test_a_parse_survives_another_in_its_middle():
