@@ -175,7 +175,8 @@ def test_a_stream_without_usage_is_estimated_and_marked(store, model, is_read, c
 
 
 def test_a_forgotten_stream_may_be_collected_in_the_middle_of_a_commit(store, model, monkeypatch):
-    commit, streams = Recorder._commit, []
+    commit, streams, is_over = Recorder._commit, [], threading.Event()
+    model.after_first_event = lambda: is_over.wait(60)  # so that the stream is still open
 
     def commit_and_collect(*given):
         if len(model.requests) == 2 and streams:
@@ -186,12 +187,15 @@ def test_a_forgotten_stream_may_be_collected_in_the_middle_of_a_commit(store, mo
     def ask():
         with openai.OpenAI() as client:
             streams.append(client.chat.completions.create(**CHAT, **WITH_USAGE))
+            streams[0].cycle = streams[0]  # Only the collector can free it.
             next(streams[0])
             return [client.chat.completions.create(**CHAT).id for _ in range(2)]
 
     monkeypatch.setattr(Recorder, "_commit", commit_and_collect)
-    assert run_step(store, ask).result == ["r2", "r3"]
-    assert len(recorded(store)) == 3 and store.get("r").spent.unknown_requests == 0
+    run = run_step(store, ask)
+    is_over.set()
+    assert run.result == ["r2", "r3"] and run.spent.unknown_requests == 0
+    assert sorted(event.outcome for event, _, _ in recorded(store)) == ["dropped", "ok", "ok"]
 
 
 def test_an_answer_from_langchains_own_cache_is_free(store, model):
