@@ -314,3 +314,30 @@ def test_a_worker_that_cannot_say_that_it_leaves_still_ends_its_warm_runs(store,
     )
     worker.run()
     eventually(lambda: ran == ["unwound"])
+
+
+@pytest.mark.parametrize("group", ["parallel([{}])", "race({})"])
+@pytest.mark.parametrize("sent", [[1], [1, 2]])
+def test_a_signal_goes_back_from_a_branch_that_is_both_outdated_and_renamed(project, group, sent):
+    project.write(
+        f"""
+        @wakelog.step
+        def look_up(word):
+            return word
+
+        async def listen(topics):
+            return await wakelog.receive("message")
+
+        @wakelog.workflow
+        async def main(words):
+            topics = await wakelog.parallel([look_up(word) for word in words])
+            return (await wakelog.{group.format("listen(topics)")})[-1]
+        """
+    )
+    project.run({"words": "a"})
+    for number in sent:
+        project.store.signal("r", "message", number)
+    assert project.resume().result == 1
+    assert project.resume(args={"words": "ab"}).result == 1
+    run = project.resume()
+    assert (run.result, run.executed) == (1, 0)

@@ -223,6 +223,12 @@ class Group:
         if (call := recorded.calls.get(self.ordinal)) and call.superseded is None:
             records.append(call)
         if all(record.start.seq <= mark for record in records):
+            # The mark already keeps them from being reused, but it does not return their signals.
+            self.replay.signals_to_return += [
+                record.start.call
+                for record in records
+                if record.superseded is None and getattr(record.outcome, "signal", None)
+            ]
             if raised <= mark:
                 return None
             records = []

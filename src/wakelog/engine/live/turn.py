@@ -514,6 +514,10 @@ class Turn(Scope):
             return
         while replay.held:
             cast(_LiveCall, replay.held.pop()).launch(self, scope.GIVEN_UP)
+        if replay.signals_to_return:
+            outdated, replay.signals_to_return = tuple(replay.signals_to_return), []
+            event = ev.CallsSuperseded(calls=outdated, why=EARLIER_WORK_RAN_AGAIN)
+            self.recorder.add(event, then=_ignore)
         calls: list[Any] = replay.unanswered
         replay.unanswered = []
         for call in calls:

@@ -59,6 +59,7 @@ class Replay(WorkflowLoop):
         self.next_arguments: Captured | None = None  # or it asked for a restart, with these
         self.visited: set[int] = set()
         self._occurrences = reuse.Occurrences(self.history, self.visited)
+        self.signals_to_return: list[int] = []  # outdated `receive` calls that no branch will reach
         self.difference: ev.Difference | None = None  # the first
         self.obstacle: str | None = None  # why the run must block before anything more runs
         self.failure_calls: dict[int, tuple[BaseException, int]] = {}  # by id of the exception
