@@ -341,3 +341,47 @@ def test_a_signal_goes_back_from_a_branch_that_is_both_outdated_and_renamed(proj
     assert project.resume(args={"words": "ab"}).result == 1
     run = project.resume()
     assert (run.result, run.executed) == (1, 0)
+
+
+def test_a_signal_goes_back_from_an_outdated_task_that_is_no_longer_started(project):
+    project.write(
+        """
+        @wakelog.step
+        def look_up(word):
+            return word
+
+        @wakelog.workflow
+        async def main(words):
+            await asyncio.gather(*map(look_up, words))
+            return await asyncio.create_task(wakelog.receive("message"))
+        """
+    )
+    project.run({"words": "abc"})
+    project.store.signal("r", "message", 1)
+    assert project.resume().result == 1
+    assert project.resume(args={"words": "z"}).result == 1
+    assert project.resume().result == 1 and project.store.verify().ok
+
+
+def test_a_signal_goes_back_from_an_outdated_task_of_an_executor(project):
+    project.write(
+        """
+        import wakelog.sync as plain
+
+        @plain.step
+        def look_up(word):
+            return word
+
+        def listen(topics):
+            return plain.receive("message")
+
+        @plain.workflow
+        def main(words):
+            topics = plain.parallel([look_up.bind(word) for word in words])
+            with plain.Executor() as pool:
+                return pool.submit(listen, topics).result()
+        """
+    )
+    project.run({"words": "a"})
+    project.store.signal("r", "message", 1)
+    assert project.resume().result == project.resume(args={"words": "ab"}).result == 1

@@ -184,6 +184,9 @@ class Group:
         self._wakes_for_each = False
         recorded = self.parent.recorded
         self._recorded = recorded.groups.get(self.ordinal, {}) if recorded else {}
+        if recorded:
+            here = recorded.at(self.ordinal)
+            replay.return_signals_of(each for each in here if each.start.seq <= self._first_mark)
         self._key_counts: dict[str, int] = {}
         self.segments: list[str] = []
         self.branches: list[Branch] = []
@@ -223,12 +226,6 @@ class Group:
         if (call := recorded.calls.get(self.ordinal)) and call.superseded is None:
             records.append(call)
         if all(record.start.seq <= mark for record in records):
-            # The mark already keeps them from being reused, but it does not return their signals.
-            self.replay.signals_to_return += [
-                record.start.call
-                for record in records
-                if record.superseded is None and getattr(record.outcome, "signal", None)
-            ]
             if raised <= mark:
                 return None
             records = []

@@ -69,6 +69,7 @@ class _Receive(Call):
         deadline = f" until {clock.stamp(until)}" if until else ""
         self.wait(Wait(f'{self} waits for the signal "{name}"{deadline}.', until))
         self.turn.receivers.expect(name, self._accept)
+        self.turn.replay.return_signals_of(self.branch.newly_outdated_above())
 
     def _accept(self, signal: ev.SignalSent) -> bool:
         assert self.number

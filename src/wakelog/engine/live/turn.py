@@ -162,6 +162,7 @@ class Turn(Scope):
         self.slots = Slots()
         self.waits = Waits(self.log.run_id, replay.intent.family.count_wait)
         self.receivers = Receivers(self.history.inbox)
+        self._superseded: set[int] = set()  # by this turn, which the history may not know yet
         self.busy: set[Scope] = set()  # the calls that have a task
         self.children: dict[str, Callable[[], None]] = {}  # what wakes the call of each child
         self.in_line: set[object] = set()  # the tickets that wait for a shared limit
@@ -289,7 +290,12 @@ class Turn(Scope):
             why = request.why if record is replaced else EARLIER_WORK_RAN_AGAIN
             by_reason.setdefault(why, []).append(record.start.call)
         for why, calls in by_reason.items():
-            self.recorder.add(ev.CallsSuperseded(calls=tuple(calls), why=why), then=_ignore)
+            self._supersede(calls, why)
+
+    def _supersede(self, calls: list[int], why: str) -> None:
+        if new := tuple(call for call in dict.fromkeys(calls) if call not in self._superseded):
+            self._superseded.update(new)
+            self.recorder.add(ev.CallsSuperseded(calls=new, why=why), then=_ignore)
 
     def _name_branches(self, request: Request) -> None:
         for branch in request.branch.lineage():
@@ -514,15 +520,14 @@ class Turn(Scope):
             return
         while replay.held:
             cast(_LiveCall, replay.held.pop()).launch(self, scope.GIVEN_UP)
-        if replay.signals_to_return:
-            outdated, replay.signals_to_return = tuple(replay.signals_to_return), []
-            event = ev.CallsSuperseded(calls=outdated, why=EARLIER_WORK_RAN_AGAIN)
-            self.recorder.add(event, then=_ignore)
         calls: list[Any] = replay.unanswered
         replay.unanswered = []
         for call in calls:
             if not call.is_launched:
                 call.launch(self)
+        if replay.signals_to_return:
+            self._supersede(replay.signals_to_return, EARLIER_WORK_RAN_AGAIN)
+            replay.signals_to_return.clear()
 
     def _record_kept(self) -> None:
         """Mark the results of older code that the replay has used."""

@@ -106,6 +106,7 @@ class Branch:
         "path",
         "recorded",
         "rewound",
+        "searched_mark",
         "watched_failures",
         "watched_grants",
         "watched_mark",
@@ -135,6 +136,7 @@ class Branch:
         self.label: str | None = None  # for `show`, until it has been recorded
         self.draws: dict[str, int] | None = None
         self.rewound = False  # its later records have been superseded
+        self.searched_mark = 0  # with which `newly_outdated_above` last looked at its records
         # From tasks that this branch watches and that have ended; it takes them at its next wait.
         self.watched_mark = 0
         self.watched_grants: tuple[Any, ...] = ()
@@ -176,6 +178,14 @@ class Branch:
     def leave(self, gate: object) -> None:
         self.gates = tuple(other for other in self.gates if other is not gate)
         self.grants_to_pass = tuple(other for other in self.grants_to_pass if other is not gate)
+
+    def newly_outdated_above(self) -> Iterator[CallRecord]:
+        """Give the records that its ancestors have yet to reach, and that their marks rule out."""
+        for above in self.parent.lineage() if self.parent else ():
+            if above.recorded and not above.rewound and above.searched_mark < above.mark:
+                above.searched_mark = above.mark
+                ahead = above.recorded.since(above.next_ordinal, above.next_task)
+                yield from (record for record in ahead if record.start.seq <= above.mark)
 
     def lineage(self) -> Iterator["Branch"]:
         branch: Branch | None = self

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import heapq
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from wakelog.engine.journal.log import RunLog
@@ -59,7 +60,7 @@ class Replay(WorkflowLoop):
         self.next_arguments: Captured | None = None  # or it asked for a restart, with these
         self.visited: set[int] = set()
         self._occurrences = reuse.Occurrences(self.history, self.visited)
-        self.signals_to_return: list[int] = []  # outdated `receive` calls that no branch will reach
+        self.signals_to_return: list[int] = []  # the outdated calls that hold them
         self.difference: ev.Difference | None = None  # the first
         self.obstacle: str | None = None  # why the run must block before anything more runs
         self.failure_calls: dict[int, tuple[BaseException, int]] = {}  # by id of the exception
@@ -239,6 +240,16 @@ class Replay(WorkflowLoop):
     def visit(self, record: CallRecord) -> None:
         self.visited.add(record.start.call)
         self._occurrences.taken.add((record.start.name, record.arguments, record.start.occurrence))
+
+    def return_signals_of(self, outdated: Iterable[CallRecord]) -> None:
+        """Have the `receive` calls among these superseded.
+
+        A mark is enough to keep a record from being reused, but leaves it holding its signal.
+        """
+        if self.history.inbox.sent:
+            self.signals_to_return += [
+                record.start.call for record in outdated if getattr(record.outcome, "signal", None)
+            ]
 
     def answer_from_record(self, request: Request) -> None:
         assert request.record and request.record.outcome
