@@ -194,7 +194,7 @@ def test_a_forgotten_stream_may_be_collected_in_the_middle_of_a_commit(store, mo
     monkeypatch.setattr(Recorder, "_commit", commit_and_collect)
     run = run_step(store, ask)
     is_over.set()
-    assert run.result == ["r2", "r3"] and run.spent.unknown_requests == 0
+    assert run.result == ["r2", "r3"] and store.get("r").spent.unknown_requests == 0
     assert sorted(event.outcome for event, _, _ in recorded(store)) == ["dropped", "ok", "ok"]
 
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import wakelog
-from rig import children, eventually, types_of
+from rig import calls_of, children, eventually, types_of
 
 pytestmark = pytest.mark.both_stores
 
@@ -147,7 +147,9 @@ def test_what_a_child_spent_before_it_lost_a_race_is_in_the_total(project, shape
     worker = project.start("worker", "flow.py", "--queue", "far")
     eventually(lambda: project.has_noted("began late"))
     if is_at_work:
-        worker.send_signal(signal.SIGSTOP)  # so that it ends after its parent
+        # It is frozen so that it ends after its parent, and between commits so that it has no lock.
+        eventually(lambda: len(calls_of(store, ids["slow"])) == 2)
+        store._storage.journal.atomically(lambda: worker.send_signal(signal.SIGSTOP))
     else:
         until(store, "waiting", ids["slow"])
     store.signal(ids["racer"], "stop")
